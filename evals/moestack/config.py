@@ -1,0 +1,90 @@
+"""The stack's settings. Keys follow TensorRT-LLM's where it has one. This module does not import torch."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, field_validator, model_validator
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class KvCacheConfig(_Section):
+    free_gpu_memory_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.8
+    max_tokens: PositiveInt | None = None
+    tokens_per_block: Literal[16, 32, 64, 128] = 16
+    enable_block_reuse: bool = True
+
+
+class CudaGraphConfig(_Section):
+    enabled: bool | None = None  # None: on wherever it can be
+    batch_sizes: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] | None = None
+    piecewise: bool | None = None
+    piecewise_num_tokens: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] | None = None
+
+
+class Transform(_Section):
+    enabled: bool | None = None  # None: on where it is faster
+
+
+class Transforms(_Section):
+    fuse_moe: Transform = Transform()
+    multi_stream_moe: Transform = Transform()
+    elementwise_fusion: Transform = Field(
+        Transform(), validation_alias=AliasChoices("elementwise_fusion", "mlir_elementwise_fusion")
+    )
+
+
+class StackConfig(_Section):
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    quant_algo: Literal["FP8_BLOCK_SCALES"] | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    load_format: Literal["auto", "dummy"] = "auto"
+    moe_backend: str = "auto"
+    setup: str | None = None
+
+    max_batch_size: PositiveInt = 256
+    max_num_tokens: PositiveInt | None = None
+    max_seq_len: PositiveInt | None = None
+    moe_max_num_tokens: PositiveInt | None = None
+    kv_cache_config: KvCacheConfig = KvCacheConfig()
+    cuda_graph_config: CudaGraphConfig = CudaGraphConfig()
+    transforms: Transforms = Transforms()
+
+    tp_size: PositiveInt = 1
+    moe_ep_size: PositiveInt | None = None
+    moe_tp_size: PositiveInt | None = None
+    enable_attention_dp: bool = False
+    distributed_backend: Literal["auto", "nccl", "gloo"] = "auto"
+
+    @field_validator("moe_backend")
+    @classmethod
+    def _names_ignore_case(cls, name: str) -> str:
+        return name if ":" in name else name.strip().lower()
+
+    @field_validator("cuda_graph_config", mode="before")
+    @classmethod
+    def _null_is_off(cls, value: Any) -> Any:
+        return {"enabled": bool(value)} if value is None or isinstance(value, bool) else value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "StackConfig":
+        if self.expert_groups * self.width_slices != self.tp_size:
+            raise ValueError(f"moe_ep_size × moe_tp_size must equal tp_size ({self.tp_size})")
+        if self.cuda_graph_config.enabled is False and self.cuda_graph_config.piecewise:
+            raise ValueError("cuda_graph_config.piecewise needs cuda_graph_config.enabled")
+        return self
+
+    @property
+    def expert_groups(self) -> int:
+        """`moe_ep_size`, derived if it was left out."""
+        return self.moe_ep_size or max(1, self.tp_size // (self.moe_tp_size or 1))
+
+    @property
+    def width_slices(self) -> int:
+        """`moe_tp_size`, derived if it was left out."""
+        return self.moe_tp_size or max(1, self.tp_size // self.expert_groups)
+
+    @property
+    def dp_size(self) -> int:
+        return self.tp_size if self.enable_attention_dp else 1

@@ -1,0 +1,27 @@
+"""Accuracy gates for fused Mixture-of-Experts inference."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from moeval.engines.specs import Stack, Transformers
+    from moeval.suite.base import AccuracySuite
+    from moeval.tasks.spec import GSM8K, MMLU, Task
+
+__all__ = ["GSM8K", "MMLU", "AccuracySuite", "Stack", "Task", "Transformers"]
+
+_HOMES = {
+    "AccuracySuite": "moeval.suite.base",
+    "GSM8K": "moeval.tasks.spec",
+    "MMLU": "moeval.tasks.spec",
+    "Stack": "moeval.engines.specs",
+    "Task": "moeval.tasks.spec",
+    "Transformers": "moeval.engines.specs",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, because every pytest run on the machine imports this package for its plugin.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'moeval' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,57 @@
+"""One configuration to measure or judge: everything that a child process needs to know."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from moeval.engines.protocol import Engine
+from moeval.errors import BadInput
+from moeval.models import Model
+from moeval.settings import Settings
+from moeval.tasks.spec import TASK_SETTINGS, Task
+from moeval.verdict.results import CHECKS, Check
+
+DEFAULT_REFERENCES = Path("references")
+
+
+@dataclass(frozen=True)
+class Case:
+    model: Model
+    engine: Engine
+    tasks: tuple[Task, ...]
+    data: Path | None = None
+    references: Path = DEFAULT_REFERENCES
+    no_reference: bool = False
+    checks: tuple[Check, ...] = CHECKS
+    extra_acc_spec: str | None = None
+    fault: str | None = None
+
+    def __post_init__(self) -> None:
+        names = [task.name for task in self.tasks]
+        if not names:
+            raise BadInput("no task was given")
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise BadInput(f"task {twice[0]!r} was given twice")
+        if not self.checks or set(self.checks) - set(CHECKS):
+            raise BadInput(f"checks must be some of {', '.join(CHECKS)}, not {list(self.checks)}")
+
+    @property
+    def quick(self) -> bool:
+        """Whether only probes run."""
+        return set(self.checks) == {"drift"}
+
+    def with_defaults(self, defaults: Settings) -> Self:
+        """Give each of `defaults` to the tasks or to the engine, whichever it belongs to."""
+        for_tasks = {key: value for key, value in defaults.items() if key in TASK_SETTINGS}
+        for_engine = {key: value for key, value in defaults.items() if key not in TASK_SETTINGS}
+        tasks = tuple(task.with_defaults(for_tasks) for task in self.tasks)
+        return replace(self, tasks=tasks, engine=self.engine.with_defaults(for_engine))
+
+
+def data_from_environment() -> Path | None:
+    return Path(folder) if (folder := os.environ.get("MOEVAL_DATA")) else None
+
+
+def no_reference_from_environment() -> bool:
+    return "1" in (os.environ.get("MOEVAL_NO_REFERENCE"), os.environ.get("TRTLLM_ACCURACY_NO_REFERENCE"))

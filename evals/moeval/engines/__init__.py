@@ -1,0 +1,1 @@
+"""Engines turn requests into replies. Only this package touches `moestack`."""

@@ -1,0 +1,1 @@
+"""The trusted engine: plain transformers. It shares no code with `moestack`."""

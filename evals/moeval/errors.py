@@ -1,0 +1,36 @@
+"""Failures that a user can act on. Each is shown as one line, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class MoevalError(Exception):
+    exit_status = 3
+
+
+class BadInput(MoevalError):
+    """A name, setting or file is wrong."""
+
+    exit_status = 2
+
+
+class Unreachable(BadInput):
+    """A model or data set is neither cached nor downloadable here. pytest skips the case."""
+
+
+class EngineError(MoevalError):
+    """The engine crashed, hung, or gave answers that cannot be judged."""
+
+
+class Unavailable(EngineError):
+    """This machine cannot serve the configuration as named. pytest skips the case."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A clause to append to a message about an unknown name."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,142 @@
+"""Measures a case, and judges it against its references."""
+
+from dataclasses import replace
+from typing import Any
+
+from moeval.case import Case
+from moeval.errors import BadInput
+from moeval.measure import Plan, build_questions, measure
+from moeval.models import Checkpoint
+from moeval.references.evidence import Reference
+from moeval.references.rows import Key
+from moeval.references.store import Store
+from moeval.report import commands
+from moeval.report.progress import Progress, silent
+from moeval.runs import Run
+from moeval.tasks.loaded import LoadedTask
+from moeval.verdict.judge import incomparable, judge, worst
+from moeval.verdict.results import Outcome, Result, TaskResult
+
+
+def run(case: Case, progress: Progress = silent) -> Run:
+    """Measure, with no verdict. A backend that this machine lacks falls back."""
+    checkpoint, tasks = load(case)
+    plans = [Plan(task, build_questions(task, choose_items(task, None), progress)) for task in tasks]
+    return measure(case, checkpoint, plans, progress, strict=False)
+
+
+def check(case: Case, progress: Progress = silent) -> Result:
+    if case.engine.settings.get("load_format") == "dummy":
+        raise BadInput("random weights (load_format: dummy) cannot be judged; time them with `moeval run`")
+    checkpoint, tasks = load(case)
+    references = {task.name: Store(case.references).find(key_of(case, checkpoint, task)) for task in tasks}
+    # Whatever can be refused is refused before the model loads, since that is where the time goes.
+    if refused := _without_reference(case, checkpoint, references):
+        return _result(case, checkpoint, refused, None)
+    plans = [plan(case, task, references[task.name], progress) for task in tasks]
+    if refused := {p.task.name: why for p in plans if (why := _not_comparable(p, references[p.task.name]))}:
+        return _result(case, checkpoint, refused, None)
+
+    measured = measure(case, checkpoint, plans, progress, strict=True)
+    results = {}
+    for task in case.tasks:
+        reference = references[task.name]
+        result = judge(
+            measured.tasks[task.name],
+            reference,
+            checks=case.checks,
+            tasks_in_case=len(case.tasks),
+            by_item=task.items is not None,
+        )
+        results[task.name] = _annotate(result, reference, measured, checkpoint.tokenizer)
+    return _result(case, checkpoint, results, measured)
+
+
+def load(case: Case) -> tuple[Checkpoint, list[LoadedTask]]:
+    checkpoint = Checkpoint(case.model)
+    case.engine.precision(checkpoint)  # a bad model is named before any data is read
+    return checkpoint, [LoadedTask(task, case.data, checkpoint.tokenizer) for task in case.tasks]
+
+
+def key_of(case: Case, checkpoint: Checkpoint, task: LoadedTask) -> Key:
+    return Key(
+        task=task.name,
+        model=case.model.name,
+        precision=case.engine.precision(checkpoint),
+        checkpoint_dtype=checkpoint.dtype,
+        protocol=task.protocol,
+        extra_acc_spec=case.extra_acc_spec,
+    )
+
+
+def choose_items(task: LoadedTask, reference: Reference | None) -> list[str]:
+    """The items asked for, or else the row's, or else the task's default."""
+    if task.task.items:
+        return list(task.task.items)
+    if task.task.samples or reference is None:
+        return task.subset(task.task.samples)
+    return list(reference.evidence.by_id) if reference.evidence else task.subset(reference.row.num_samples)
+
+
+def plan(case: Case, task: LoadedTask, reference: Reference | None, progress: Progress) -> Plan:
+    probes = reference.probes if reference and "drift" in case.checks else []
+    if case.quick and not probes:
+        raise BadInput(f"the drift check alone needs probes, and {task.name} has no reference with any; refresh it")
+    items = set() if case.quick else set(choose_items(task, reference))
+    built = {q.id: q for q in build_questions(task, [*items, *(probe.id for probe in probes)], progress)}
+    return Plan(task, [q for q in built.values() if q.id in items], [(probe, built[probe.id]) for probe in probes])
+
+
+def _without_reference(
+    case: Case, checkpoint: Checkpoint, references: dict[str, Reference | None]
+) -> dict[str, TaskResult]:
+    if case.no_reference:
+        return {}
+    wanted = f"{case.model.name} in {case.engine.precision(checkpoint)} under this protocol"
+    return {
+        name: TaskResult(
+            outcome=Outcome.MEASURED,
+            notes=[f"{Store(case.references).file(name)} has no reference for {wanted}; nothing was run"],
+        )
+        for name, reference in references.items()
+        if reference is None
+    }
+
+
+def _not_comparable(work: Plan, reference: Reference | None) -> TaskResult | None:
+    if reference is None or reference.evidence is None:
+        return None
+    hashes = {question.id: question.tokens_hash for question in work.questions}
+    reason = incomparable(hashes, {probe.id: q.tokens_hash for probe, q in work.probes}, reference.evidence)
+    return TaskResult(outcome=Outcome.NOT_COMPARABLE, reference=reference.location, notes=[reason]) if reason else None
+
+
+def _annotate(result: TaskResult, reference: Reference | None, measured: Run, tokenizer: Any) -> TaskResult:
+    """Adds what the verdict cannot know: the text of tokens, and where the weights came from."""
+    for finding in result.drift:
+        for moved in finding.worst:
+            pick = [] if moved.rejected_pick is None else [[moved.rejected_pick]]
+            moved.text.extend(tokenizer.decode(part) for part in [moved.tokens[:-1], moved.tokens[-1:], *pick])
+    evidence = reference.evidence if reference else None
+    if evidence and evidence.provenance.weights != measured.provenance.weights:
+        result.notes.append("the weight files differ from those that the reference was recorded with")
+    return result
+
+
+def _result(case: Case, checkpoint: Checkpoint, tasks: dict[str, TaskResult], measured: Run | None) -> Result:
+    precision = case.engine.precision(checkpoint)
+    next_commands = []
+    for task in case.tasks:
+        if task.name in tasks:
+            next_commands += commands.after(replace(case, tasks=(task,)), tasks[task.name])
+    return Result(
+        model=case.model.name,
+        precision=precision,
+        engine=measured.engine if measured else None,
+        no_reference=case.no_reference,
+        outcome=worst(result.outcome for result in tasks.values()),
+        tasks=tasks,
+        tokens=sum(task.tokens for task in measured.tasks.values()) if measured else 0,
+        seconds=measured.seconds if measured else 0.0,
+        next_commands=next_commands,
+    )

@@ -1,0 +1,1 @@
+"""Stored references: YAML rows, and the evidence behind each."""

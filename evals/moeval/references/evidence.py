@@ -1,0 +1,98 @@
+"""The evidence behind a row: every item's score, and the drift probes. It holds no data set text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from pydantic import NonNegativeFloat, model_validator
+
+from moeval.references.rows import Row
+from moeval.runs import EngineReport, Item, Provenance
+from moeval.schema import Frozen, refuse_newer_format
+from moeval.tasks.subsets import split_id
+
+DIGEST_LENGTH = 8
+
+
+class Columns(Frozen):
+    """One leaf task's items."""
+
+    rows: list[int]
+    scores: list[float]
+    digests: list[str]
+
+
+class Probe(Frozen):
+    id: str
+    digest: str
+    tokens: list[int]
+    logprobs: list[float]
+    rivals: list[list[int]]  # the runners-up at each position, best first
+    rival_gaps: list[list[float]]  # how many nats each lies below the chosen token
+    healthy: NonNegativeFloat  # mean absolute change under healthy implementations
+
+
+class Coverage(Frozen):
+    """Of (MoE layer, expert) pairs, by the probes' scored tokens."""
+
+    total: int
+    never_reached: list[tuple[int, int]]
+
+
+class Probes(Frozen):
+    dtype: str  # of the run that the log-probabilities come from
+    asked_for: int  # the count before probes were added for length and coverage
+    healthy_from: list[str]
+    healthy_p99: NonNegativeFloat
+    coverage: Coverage | None
+    probes: list[Probe]
+
+
+class Stored(NamedTuple):
+    score: float
+    digest: str
+
+
+class Evidence(Frozen):
+    format: Literal[1] = 1
+    engine: EngineReport
+    provenance: Provenance
+    items: dict[str, Columns]
+    drift: Probes | None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_format(cls, data: Any) -> Any:
+        return refuse_newer_format(data, 1)
+
+    @cached_property
+    def by_id(self) -> dict[str, Stored]:
+        return {
+            f"{leaf}/{row}": Stored(score, digest)
+            for leaf, columns in self.items.items()
+            for row, score, digest in zip(columns.rows, columns.scores, columns.digests, strict=True)
+        }
+
+
+@dataclass(frozen=True)
+class Reference:
+    row: Row
+    location: str  # file and line
+    evidence: Evidence | None = None
+    answers: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def probes(self) -> list[Probe]:
+        return self.evidence.drift.probes if self.evidence and self.evidence.drift else []
+
+
+def to_columns(items: Sequence[Item]) -> dict[str, Columns]:
+    leaves: dict[str, Columns] = {}
+    for item in items:
+        leaf, row = split_id(item.id)
+        columns = leaves.setdefault(leaf, Columns(rows=[], scores=[], digests=[]))
+        columns.rows.append(row)
+        columns.scores.append(item.score)
+        columns.digests.append(item.tokens_hash[:DIGEST_LENGTH])
+    return leaves

@@ -1,0 +1,94 @@
+"""A reference row: TensorRT-LLM's fields, and ours under `moeval`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
+
+from moeval.precision import Algorithm, Dtype, Precision
+from moeval.schema import Frozen, refuse_newer_format
+from moeval.tasks.spec import Protocol
+
+Probability = Annotated[float, Field(gt=0, le=0.5)]
+Points = Annotated[float, Field(ge=0, le=100)]
+Source = Literal["transformers", "self-recorded", "published"]
+
+
+class Origin(Frozen):
+    """Where a row's number came from, and under which protocol it holds."""
+
+    format: Literal[1]
+    source: Source
+    protocol: Protocol
+    citation: str | None = None
+    recorded: str | None = None
+    reason: str | None = None
+    evidence: str | None = None
+    sha256: str | None = None
+    drift_multiple: Annotated[float, Field(gt=1)] = 1.5
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_format(cls, data: Any) -> Any:
+        return refuse_newer_format(data, 1)
+
+    @model_validator(mode="after")
+    def _accounted_for(self) -> "Origin":
+        if self.source == "published" and not self.citation:
+            raise ValueError("a published number needs a citation")
+        if self.source != "published" and not (self.evidence and self.sha256):
+            raise ValueError("a recorded row needs its evidence and sha256")
+        return self
+
+
+class Row(Frozen):
+    accuracy: Points
+    dtype: Dtype = "auto"
+    quant_algo: Algorithm = None
+    kv_cache_quant_algo: Algorithm = None
+    spec_dec_algo: Algorithm = None
+    extra_acc_spec: str | None = None
+    alpha: Probability = 0.05
+    beta: Probability = 0.2
+    sigma: NonNegativeFloat = 50
+    num_samples: PositiveInt | None = None
+    threshold: Points | None = None
+    higher_is_better: bool = True
+    moeval: Origin | None = None
+
+    @field_validator("accuracy", "threshold", mode="before")
+    @classmethod
+    def _not_a_boolean(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("expected a number from 0 to 100")
+        return value
+
+    @model_validator(mode="after")
+    def _on_the_points_scale(self) -> "Row":
+        measured = self.moeval is not None and self.moeval.evidence is not None
+        for name, value in (("accuracy", None if measured else self.accuracy), ("threshold", self.threshold)):
+            if value is not None and 0 < value <= 1:
+                raise ValueError(f"{name} {value} looks like a fraction, but scores run from 0 to 100")
+        return self
+
+
+class Key(Frozen):
+    """What selects a row. Backend, parallelism and graphs are left out: they must not change answers."""
+
+    task: str
+    model: str
+    precision: Precision
+    checkpoint_dtype: str
+    protocol: Protocol
+    extra_acc_spec: str | None = None
+
+    def find(self, rows: list[Row]) -> int | None:
+        """The first row for this protocol, or else the first bare row, which holds for any."""
+        matching = [index for index, row in enumerate(rows) if self._same_precision(row)]
+        exact = [i for i in matching if (origin := rows[i].moeval) and origin.protocol == self.protocol]
+        return next(iter(exact + [index for index in matching if rows[index].moeval is None]), None)
+
+    def _same_precision(self, row: Row) -> bool:
+        stated = row.model_dump(include=set(Precision.model_fields))
+        if row.dtype == "auto":
+            stated["dtype"] = self.checkpoint_dtype
+        return stated == self.precision.model_dump() and row.extra_acc_spec == self.extra_acc_spec

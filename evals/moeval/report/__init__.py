@@ -1,0 +1,1 @@
+"""What people read: results as text, commands to type next, and progress."""

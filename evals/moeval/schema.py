@@ -1,0 +1,52 @@
+"""The base for settings and stored records, and their validation errors as one line."""
+
+import typing
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from moeval.errors import BadInput, suggestion
+
+M = TypeVar("M", bound=BaseModel)
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+def parse(schema: type[M], data: Any, where: str = "") -> M:
+    """Validate `data`, or raise BadInput for its first problem. `where` names the file or object."""
+    try:
+        return schema.model_validate(data)
+    except ValidationError as error:
+        raise BadInput((f"{where}: " if where else "") + describe(error, schema)) from None
+
+
+def describe(error: ValidationError, schema: type[BaseModel]) -> str:
+    problem = error.errors()[0]
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        return f"unknown setting {key!r}{suggestion(key, _dotted_keys(schema))}"
+    if problem["type"] == "missing":
+        return f"{key!r} is missing"
+    if problem["type"] == "value_error":
+        return (f"{key}: " if key else "") + problem["msg"].removeprefix("Value error, ")
+    return f"{key or 'the value'} is {problem['input']!r:.60}: {problem['msg'][0].lower()}{problem['msg'][1:]}"
+
+
+def _dotted_keys(schema: type[BaseModel]) -> list[str]:
+    keys = []
+    for name, field in schema.model_fields.items():
+        keys.append(name)
+        for kind in (field.annotation, *typing.get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                keys += [f"{name}.{key}" for key in _dotted_keys(kind)]
+    return keys
+
+
+def refuse_newer_format(data: Any, newest: int) -> Any:
+    """For a `mode="before"` validator: a later release's file must be refused, not half read."""
+    number = data.get("format") if isinstance(data, dict) else None
+    if isinstance(number, int) and number > newest:
+        raise ValueError(f"format {number} is newer than this release reads ({newest}); upgrade moeval")
+    return data

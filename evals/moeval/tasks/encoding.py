@@ -1,0 +1,54 @@
+"""Text to token ids, by the rules of lm-eval's `hf` model."""
+
+import datetime
+from typing import Any
+
+import jinja2
+
+from moeval.engines.protocol import Tokens
+from moeval.errors import BadInput, first_line
+
+# Some chat templates print today's date, which would change every prompt every night.
+TEMPLATE_DATE = datetime.datetime(2025, 1, 1)
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, add_bos_token: bool | None) -> None:
+        if add_bos_token and tokenizer.bos_token_id is None:
+            raise BadInput("add_bos_token is set, and the tokenizer has no BOS token")
+        self.tokenizer = tokenizer
+        self.add_bos_token = add_bos_token
+
+    def chat(self, messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        if self.tokenizer.chat_template is None:
+            raise BadInput("apply_chat_template is set, and the tokenizer has no chat template")
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=not add_generation_prompt,
+                strftime_now=TEMPLATE_DATE.strftime,
+            )
+        except jinja2.TemplateError as error:
+            without_system = [message for message in messages if message["role"] != "system"]
+            if without_system == messages:
+                raise BadInput(f"the chat template refused the prompt: {first_line(error)}") from None
+            return self.chat(without_system, add_generation_prompt)
+
+    def encode(self, texts: list[str]) -> list[Tokens]:
+        """`texts` all start alike. One that starts with BOS, as from a chat template, never gets a second."""
+        bos = self.tokenizer.bos_token
+        has_bos = bool(bos) and texts[0].startswith(bos)
+        rows = self.tokenizer(texts, add_special_tokens=self.add_bos_token is None and not has_bos, verbose=False)
+        start = (self.tokenizer.bos_token_id,) if self.add_bos_token and not has_bos else ()
+        return [(*start, *row) for row in rows["input_ids"]]
+
+    def encode_choices(self, context: str, choices: list[str]) -> tuple[Tokens, list[Tokens]]:
+        """The context's tokens and each choice's. Whitespace that ends the context belongs to the choices."""
+        if not context.strip():
+            start = self.tokenizer.eos_token_id if self.tokenizer.bos_token is None else self.tokenizer.bos_token_id
+            rows = self.tokenizer([context + choice for choice in choices], add_special_tokens=False)
+            return (start,), [tuple(row) for row in rows["input_ids"]]
+        prompt, *wholes = self.encode([context.rstrip(), *(context + choice for choice in choices)])
+        return prompt, [whole[len(prompt) :] for whole in wholes]

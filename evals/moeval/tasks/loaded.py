@@ -1,0 +1,165 @@
+"""A task with its data loaded: chooses items and builds their requests."""
+
+import functools
+import hashlib
+import itertools
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import lm_eval.utils
+from lm_eval.api.metrics import mean
+from lm_eval.api.samplers import FirstNSampler
+from lm_eval.defaults import DEFAULT_MAX_GEN_TOKS, DEFAULT_OTHER_SEED
+from lm_eval.models.utils import normalize_gen_kwargs
+
+from moeval.engines.protocol import Generate, Request, Score
+from moeval.errors import BadInput
+from moeval.tasks import subsets
+from moeval.tasks.catalog import load_leaves
+from moeval.tasks.encoding import Encoder
+from moeval.tasks.spec import Protocol, Task
+
+MMLU_SAMPLES = 4096
+_OUTPUT_TYPES = ("generate_until", "multiple_choice", "loglikelihood")
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str
+    instances: list[Any]  # lm-eval's requests
+    requests: list[Request]  # the same, as tokens
+
+    @property
+    def prompt_hash(self) -> str:
+        return lm_eval.utils.hash_string(self.instances[0].arguments[0])
+
+    @functools.cached_property
+    def tokens_hash(self) -> str:
+        digest = hashlib.sha256()
+        for request in self.requests:
+            digest.update(array("i", (*request.prompt, -1, *getattr(request, "tokens", ()), -1)).tobytes())
+        return digest.hexdigest()
+
+
+class LoadedTask:
+    def __init__(self, task: Task, data: Path | None, tokenizer: Any) -> None:
+        self.task = task
+        self.name = task.name
+        self.encoder = Encoder(tokenizer, task.add_bos_token)
+        self.leaves = load_leaves(task, data)
+        for leaf in self.leaves.values():
+            self._refuse_unsupported(leaf)
+        self.sizes = {name: len(leaf.eval_docs) for name, leaf in self.leaves.items()}
+        first = next(iter(self.leaves.values()))
+        multiturn = task.protocol == "lm-eval" if task.fewshot_as_multiturn is None else task.fewshot_as_multiturn
+        self.protocol = Protocol(
+            style=task.protocol,
+            num_fewshot=self._shots(first),
+            apply_chat_template=task.apply_chat_template,
+            fewshot_as_multiturn=task.apply_chat_template and multiturn,
+            system_prompt=task.system_prompt,
+            add_bos_token=task.add_bos_token,
+            max_gen_toks=self._generation(first)["max_gen_toks"] if first.OUTPUT_TYPE == "generate_until" else None,
+            metric=task.metric,
+        )
+
+    def subset(self, count: int | None) -> list[str]:
+        count = count or (MMLU_SAMPLES if self.name == "mmlu" else sum(self.sizes.values()))
+        rule = subsets.equal_per_leaf if self.task.protocol == "trtllm" else subsets.proportional
+        return rule(self.sizes, count)
+
+    def has(self, item_id: str) -> bool:
+        leaf, row = subsets.split_id(item_id)
+        return row < self.sizes.get(leaf, 0)
+
+    def questions(self, ids: Sequence[str]) -> Iterator[Question]:
+        """Each item's requests, in file order."""
+        for unknown in itertools.filterfalse(self.has, ids):
+            raise BadInput(f"task {self.name!r} has no item {unknown!r}")
+        # lm-eval compiles its templates again for every shot of every item, which is most of its cost.
+        compile_once = functools.cache(lm_eval.utils.env.from_string)
+        for name, pairs in itertools.groupby(map(subsets.split_id, subsets.in_file_order(ids)), lambda pair: pair[0]):
+            with mock.patch.object(lm_eval.utils.env, "from_string", compile_once):
+                built = self._instances(self.leaves[name], [row for _, row in pairs])
+            for row, instances in built.items():
+                yield Question(f"{name}/{row}", instances, self._requests(self.leaves[name], instances))
+
+    def metric_of(self, leaf: Any) -> str:
+        return self.task.metric.partition(",")[0] if self.task.metric else next(iter(leaf.aggregation()))
+
+    def _refuse_unsupported(self, leaf: Any) -> None:
+        where, metric = f"task {self.name!r}", self.metric_of(leaf)
+        if leaf.OUTPUT_TYPE not in _OUTPUT_TYPES or getattr(leaf, "MULTIMODAL", False):
+            raise BadInput(f"{where} is not a text generation or choice task")
+        if getattr(leaf, "UNSAFE_CODE", False):
+            raise BadInput(f"{where} executes the model's output as code, which moeval never does")
+        if metric not in leaf.aggregation():
+            raise BadInput(f"{where} has no metric {metric!r}; it has {', '.join(leaf.aggregation())}")
+        if leaf.aggregation()[metric] is not mean or leaf.higher_is_better()[metric] is False:
+            raise BadInput(f"{where}: metric {metric!r} is not a mean over items where higher is better")
+        if leaf.OUTPUT_TYPE == "generate_until" and (self._generation(leaf)["do_sample"] or leaf.config.repeats > 1):
+            raise BadInput(f"{where} samples its answers, and moeval decodes greedily")
+        filters = [ensemble.name for ensemble in leaf._filters]
+        if (chosen := (self.task.metric or "").partition(",")[2]) and chosen not in filters:
+            raise BadInput(f"{where} has no filter {chosen!r}; it has {', '.join(filters)}")
+        if (shots := self._shots(leaf)) > len(leaf.sampler.df if hasattr(leaf, "sampler") else ()):
+            raise BadInput(f"{where} has fewer than {shots} examples to take shots from")
+
+    def _shots(self, leaf: Any) -> int:
+        return (leaf.config.num_fewshot or 0) if self.task.num_fewshot is None else self.task.num_fewshot
+
+    def _generation(self, leaf: Any) -> dict[str, Any]:
+        settings = dict(normalize_gen_kwargs(leaf.config.generation_kwargs, DEFAULT_MAX_GEN_TOKS))
+        return settings | {"max_gen_toks": self.task.max_gen_toks or settings["max_gen_toks"]}
+
+    def _instances(self, leaf: Any, rows: list[int]) -> dict[int, list[Any]]:
+        # Random shots come from one stream, so an item gets its stock prompt only after all rows before it drew theirs.
+        leaf.set_fewshot_seed(DEFAULT_OTHER_SEED)
+        draws = self._shots(leaf) > 0 and not isinstance(leaf.sampler, FirstNSampler)
+        visited = list(range(rows[-1] + 1)) if draws else rows
+        chat = self.encoder.chat if self.task.apply_chat_template else None
+        wanted, built = set(rows), {}
+        for row, doc in zip(visited, leaf.eval_docs.select(visited).to_list(), strict=True):
+            context = self._context(leaf, doc, chat if row in wanted else None)
+            if row in wanted:
+                made = leaf.construct_requests(
+                    doc=doc,
+                    ctx=context,
+                    metadata=(leaf.config.task, row, 1),
+                    apply_chat_template=chat is not None,
+                    chat_template=chat,
+                )
+                built[row] = made if isinstance(made, list) else [made]
+        return built
+
+    def _context(self, leaf: Any, doc: dict[str, Any], chat: Any) -> Any:
+        build = functools.partial(leaf.fewshot_context, doc, num_fewshot=self._shots(leaf))
+        system = self.task.system_prompt
+        if chat and self.name.startswith("mmlu") and self.protocol.style == "trtllm":
+            # TensorRT-LLM sends its whole MMLU prompt, heading included, as one user message.
+            opening = [{"role": "system", "content": system}] if system else []
+            return chat([*opening, {"role": "user", "content": build()}])
+        return build(
+            system_instruction=system,
+            apply_chat_template=chat is not None,
+            fewshot_as_multiturn=self.protocol.fewshot_as_multiturn,
+            chat_template=chat,
+            gen_prefix=leaf.doc_to_prefix(doc),
+        )
+
+    def _requests(self, leaf: Any, instances: list[Any]) -> list[Request]:
+        if leaf.OUTPUT_TYPE == "generate_until":
+            settings = self._generation(leaf)
+            [prompt] = self.encoder.encode([instances[0].arguments[0]])
+            return [Generate(prompt, settings["max_gen_toks"], tuple(filter(None, settings["until"])))]
+        requests: list[Request] = []
+        for context, group in itertools.groupby(instances, lambda instance: instance.arguments[0]):
+            prompt, choices = self.encoder.encode_choices(context, [instance.arguments[1] for instance in group])
+            if not all(choices):
+                raise BadInput(f"task {self.name!r}: a choice of row {instances[0].doc_id} adds no token to its prompt")
+            requests += [Score(prompt, choice) for choice in choices]
+        return requests

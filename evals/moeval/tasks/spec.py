@@ -1,0 +1,77 @@
+"""What a user asks for: a task, its items and its prompt settings."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, ValidationError, model_validator
+
+from moeval.errors import BadInput
+from moeval.schema import Frozen, describe
+
+Style = Literal["lm-eval", "trtllm"]
+ItemId = Annotated[str, StringConstraints(pattern=r"^[^/\s]+/(0|[1-9]\d*)$")]
+_BUILT_IN = ("mmlu", "gsm8k", "canary_math", "canary_choice")
+
+
+class Protocol(Frozen):
+    """Everything that shapes an item's prompt and score. It is part of a reference's key."""
+
+    style: Style = "lm-eval"
+    num_fewshot: int
+    apply_chat_template: bool = False
+    fewshot_as_multiturn: bool = False
+    system_prompt: str | None = None
+    add_bos_token: bool | None = None
+    max_gen_toks: int | None = None
+    metric: str | None = None
+
+
+class Task(Frozen):
+    """Any lm-eval task or group whose metric is a mean over items."""
+
+    name: Annotated[str, StringConstraints(pattern=r"^\w[\w.+=-]*$")]
+    metric: str | None = None
+    samples: PositiveInt | None = None
+    items: Annotated[tuple[ItemId, ...], Field(min_length=1)] | None = None
+    protocol: Style = "lm-eval"
+    num_fewshot: NonNegativeInt | None = None
+    apply_chat_template: bool = False
+    fewshot_as_multiturn: bool | None = None
+    system_prompt: str | None = None
+    add_bos_token: bool | None = None
+    max_gen_toks: PositiveInt | None = None
+    include_path: Path | None = None
+
+    def __init__(self, name: str, **settings: Any) -> None:
+        name = name.lower() if str(name).lower() in _BUILT_IN else name
+        try:
+            super().__init__(name=name, **settings)  # type: ignore[call-arg]
+        except ValidationError as error:
+            raise BadInput(f"task {name!r}: {describe(error, Task)}") from None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Task":
+        if self.samples and self.items:
+            raise ValueError("give samples or items, not both")
+        if self.fewshot_as_multiturn and not self.apply_chat_template:
+            raise ValueError("fewshot_as_multiturn needs apply_chat_template")
+        return self
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Task":
+        """This task, with `defaults` for the settings that it leaves out."""
+        return Task(**{**defaults, **self.model_dump(exclude_unset=True)})
+
+
+class MMLU(Task):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__("mmlu", **settings)
+
+
+class GSM8K(Task):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__("gsm8k", **settings)
+
+
+# The keys that a configuration file or `--set` gives to every task, not to the engine.
+TASK_SETTINGS = frozenset(Task.model_fields) - {"name", "samples", "items"}

@@ -1,0 +1,73 @@
+"""The drift check: how far log-probabilities moved, against how far healthy implementations move them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import stats
+
+from moeval.references.evidence import Probe, Probes
+from moeval.runs import Path, Reading
+from moeval.verdict.results import DriftFinding, MovedToken
+
+FLOOR = 1e-4  # nats; below it, a distance is float32 rounding
+CONFIDENCE = 0.9999
+POWER = 0.8
+TAIL_MULTIPLE = 30  # of the healthy 99th percentile
+TAIL_FLOOR = 1.0  # nats
+TAIL_PROBES = 2
+_TOKENS_SHOWN, _CONTEXT_SHOWN = 3, 8
+
+
+def check_drift(stored: Probes, readings: Sequence[Reading], path: Path, multiple: float) -> DriftFinding:
+    by_id = {reading.id: reading for reading in readings if reading.path == path}
+    pairs = [(probe, by_id[probe.id]) for probe in stored.probes]
+    changes = [np.abs(np.subtract(reading.logprobs, probe.logprobs)) for probe, reading in pairs]
+    distances = np.array([change.mean() for change in changes])
+    healthy = np.array([probe.healthy for probe in stored.probes])
+
+    log_ratios = np.log(np.maximum(distances, FLOOR) / np.maximum(healthy, FLOOR))
+    error = log_ratios.std(ddof=1) / math.sqrt(len(pairs))
+    confidence, power = stats.t.ppf([CONFIDENCE, POWER], len(pairs) - 1)
+    lower_bound = math.exp(log_ratios.mean() - confidence * error)
+
+    # The mean alone misses a fault that ruins one token in hundreds, or that picks wrongly from right values.
+    limit = max(TAIL_MULTIPLE * stored.healthy_p99, TAIL_FLOOR)
+    severities = [np.maximum(change, _rejections(*pair)) for change, pair in zip(changes, pairs, strict=True)]
+    tail = [probe.id for probe, severity in zip(stored.probes, severities, strict=True) if severity.max() > limit]
+
+    worst = sorted(range(len(pairs)), key=lambda index: -severities[index].max())[:_TOKENS_SHOWN]
+    return DriftFinding(
+        failed=lower_bound > multiple or len(tail) >= TAIL_PROBES,
+        path=path,
+        probes=len(pairs),
+        distance=distances.mean(),
+        healthy=healthy.mean(),
+        ratio=math.exp(log_ratios.mean()),
+        lower_bound=lower_bound,
+        multiple=multiple,
+        smallest_ratio=multiple * math.exp((confidence + power) * error),
+        tail_limit=limit,
+        tail_probes=tail,
+        worst=[_moved_token(*pairs[index], int(severities[index].argmax())) for index in worst],
+    )
+
+
+def _rejections(probe: Probe, reading: Reading) -> list[float]:
+    """How far below its own token the reference puts each pick. An unlisted pick is at least as far as the last."""
+    return [
+        0.0 if pick == token or not rivals else gaps[rivals.index(pick) if pick in rivals else -1]
+        for pick, token, rivals, gaps in zip(reading.picks, probe.tokens, probe.rivals, probe.rival_gaps, strict=True)
+    ]
+
+
+def _moved_token(probe: Probe, reading: Reading, position: int) -> MovedToken:
+    pick = reading.picks[position]
+    return MovedToken(
+        probe=probe.id,
+        position=position,
+        tokens=probe.tokens[max(0, position - _CONTEXT_SHOWN) : position + 1],
+        reference=probe.logprobs[position],
+        measured=reading.logprobs[position],
+        rejected_pick=None if pick == probe.tokens[position] else pick,
+    )

@@ -1,0 +1,134 @@
+"""Judges one task's run against its reference."""
+
+from collections.abc import Collection, Iterable, Mapping
+from statistics import fmean
+from typing import Any
+
+from moeval.references.evidence import Evidence, Reference
+from moeval.runs import TaskRun
+from moeval.verdict import paired
+from moeval.verdict.drift import check_drift
+from moeval.verdict.results import CHECKS, Change, Check, Finding, Outcome, TaskResult
+from moeval.verdict.score import check_score, wilson_interval
+
+
+def worst(outcomes: Iterable[Outcome]) -> Outcome:
+    return max(outcomes, key=list(Outcome).index)
+
+
+def incomparable(hashes: Mapping[str, str], probe_hashes: Mapping[str, str], evidence: Evidence) -> str | None:
+    """Why prompts with these token hashes cannot be judged against `evidence`, if they cannot."""
+    if unknown := [item for item in hashes if item not in evidence.by_id]:
+        return (
+            f"the reference holds {len(evidence.by_id)} items and lacks {len(unknown)} of the {len(hashes)} asked for, "
+            f"such as {unknown[0]}"
+        )
+    differing = [item for item, digest in hashes.items() if not digest.startswith(evidence.by_id[item].digest)]
+    if probe_hashes and evidence.drift:
+        differing += [p.id for p in evidence.drift.probes if not probe_hashes[p.id].startswith(p.digest)]
+    if differing:
+        return (
+            f"{len(set(differing))} prompts have other tokens than the reference's, such as {differing[0]}: "
+            "the data, tokenizer, chat template or lm-eval's wording changed"
+        )
+    return None
+
+
+def judge(
+    run: TaskRun,
+    reference: Reference | None,
+    *,
+    checks: Collection[Check] = CHECKS,
+    tasks_in_case: int = 1,
+    by_item: bool = False,
+) -> TaskResult:
+    """With `by_item`, the items were named one by one: each is shown, and any that is lost fails."""
+    fields = _measurement(run)
+    if reference is None:
+        return TaskResult(outcome=Outcome.MEASURED, notes=["there is no reference"], **fields)
+    row, evidence = reference.row, reference.evidence
+    fields["reference"] = reference.location
+    if evidence and (reason := incomparable({item.id: item.tokens_hash for item in run.items}, {}, evidence)):
+        return TaskResult(outcome=Outcome.NOT_COMPARABLE, notes=[reason], **fields)
+
+    if run.score is not None and "score" in checks and not (by_item and evidence):
+        fields["score"] = check_score(run.score, len(run.items), _expected(run, reference), row, run.chance)
+    if run.items and evidence and "paired" in checks:
+        fields |= _pair(run, reference, evidence, paired.ALPHA / tasks_in_case, by_item)
+    if evidence and evidence.drift and row.moeval and "drift" in checks:
+        multiple = row.moeval.drift_multiple
+        fields["drift"] = [check_drift(evidence.drift, run.readings, path, multiple) for path in ("prefill", "decode")]
+
+    findings: list[Finding] = [*filter(None, map(fields.get, ("score", "paired"))), *fields.get("drift", [])]
+    if any(finding.failed for finding in findings):
+        outcome = Outcome.REGRESSION
+    else:
+        outcome = Outcome.PASS if any(finding.could_fail for finding in findings) else Outcome.MEASURED
+    return TaskResult(outcome=outcome, notes=_notes(reference, outcome), **fields)
+
+
+def _measurement(run: TaskRun) -> dict[str, Any]:
+    if run.score is None:
+        return {}
+    return {
+        "items": len(run.items),
+        "measured": run.score,
+        "interval": wilson_interval(run.score, len(run.items)),
+        "metrics": run.metrics,
+        "cut_off": sum(item.finish_reason == "length" for item in run.items),
+    }
+
+
+def _expected(run: TaskRun, reference: Reference) -> float:
+    """The reference's score on the run's own items."""
+    if reference.evidence is None:
+        return reference.row.accuracy
+    stored = reference.evidence.by_id
+    return 100 * fmean(stored[item.id].score for item in run.items) + _edit(reference)
+
+
+def _edit(reference: Reference) -> float:
+    """How far the row's number has been moved from its evidence since it was recorded."""
+    if reference.evidence is None:
+        return 0.0
+    gap = reference.row.accuracy - 100 * fmean(item.score for item in reference.evidence.by_id.values())
+    return gap if abs(gap) > 0.001 else 0.0
+
+
+def _pair(run: TaskRun, reference: Reference, evidence: Evidence, alpha: float, by_item: bool) -> dict[str, Any]:
+    def upright(score: float) -> float:
+        return score if reference.row.higher_is_better else 1 - score
+
+    old = {item.id: upright(evidence.by_id[item.id].score) for item in run.items}
+    finding = paired.check_paired(old, {item.id: upright(item.score) for item in run.items}, alpha, run.chance / 100)
+    if by_item:
+        finding = finding.model_copy(update={"failed": bool(finding.lost), "could_fail": any(old.values())})
+    changes = [
+        Change(
+            id=item.id,
+            old_score=evidence.by_id[item.id].score,
+            new_score=item.score,
+            old_text=reference.answers.get(item.id),
+            new_text=item.text,
+        )
+        for item in run.items
+        if by_item or item.score != evidence.by_id[item.id].score
+    ]
+    return {"paired": finding, "changes": changes}
+
+
+def _notes(reference: Reference, outcome: Outcome) -> list[str]:
+    origin, notes = reference.row.moeval, []
+    if origin is None:
+        notes.append("the row is a bare number: it matches any protocol and gates the score only")
+    elif origin.source == "published":
+        notes.append(f"the row is a published number, not measured here, and gates the score only: {origin.citation}")
+    elif origin.source == "self-recorded":
+        notes.append("the row is self-recorded: it shows a change since then, not agreement with transformers")
+    if reference.evidence and not reference.evidence.drift:
+        notes.append("the row has no drift probes")
+    if edit := _edit(reference):
+        notes.append(f"the row's accuracy has been edited, to {edit:+.2f} points from what its evidence holds")
+    if outcome is Outcome.MEASURED:
+        notes.append("no check could have failed: a model that guesses would pass this reference too")
+    return notes

@@ -1,0 +1,68 @@
+"""The paired check: an exact one-sided test on the items whose score changed."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from scipy import optimize, stats
+
+from moeval.verdict.results import PairedFinding
+
+ALPHA = 0.0006  # for a case; its tasks share it
+POWER = 0.8
+_LEVELS = 60  # changes are weighed in sixtieths: halves, thirds, quarters and fifths are exact
+
+
+def sign_flip_p_value(changes: Sequence[float]) -> float:
+    """The chance of a total this low if each change were as likely up as down. For ±1 it is McNemar's test."""
+    signed = [int(math.copysign(max(1, round(abs(change) * _LEVELS)), change)) for change in changes if change]
+    unit = math.gcd(*signed) or 1
+    gained = sum(weight for weight in signed if weight > 0) // unit
+    chances = np.zeros(gained + 1)  # of each total of gains, up to the one seen
+    chances[0] = 1.0
+    for weight in signed:
+        step = abs(weight) // unit
+        chances[step:] += chances[: max(0, gained + 1 - step)].copy()
+        chances /= 2
+    return min(1.0, float(chances.sum()))
+
+
+def power(count: int, churn: float, drop: float, alpha: float) -> float:
+    """The chance of an alarm when a share `churn` of items flips either way, and a further share `drop` is lost."""
+    changed = np.arange(count + 1)
+    most_gains = stats.binom.ppf(alpha, changed, 0.5)
+    most_gains -= stats.binom.cdf(most_gains, changed, 0.5) > alpha
+    alarms = stats.binom.cdf(most_gains, changed, churn / 2 / (churn + drop))
+    return float(stats.binom.pmf(changed, count, min(1.0, churn + drop)) @ alarms)
+
+
+def smallest_drop(count: int, churn: float, alpha: float) -> float | None:
+    """The drop, in points, that is caught four times in five."""
+    largest = 1 - churn
+    if largest <= 0 or power(count, churn, largest, alpha) < POWER:
+        return None
+    return 100 * optimize.brentq(lambda drop: power(count, churn, drop, alpha) - POWER, 1e-9, largest, xtol=1e-5)
+
+
+def check_paired(old: Mapping[str, float], new: Mapping[str, float], alpha: float, chance: float) -> PairedFinding:
+    """`old` and `new` give item scores from 0 to 1, higher being better. `chance` is a guesser's score."""
+    changes = {item: new[item] - old[item] for item in sorted(new)}
+    lost = [item for item, change in changes.items() if change < 0]
+    gained = [item for item, change in changes.items() if change > 0]
+    values = 100 * np.array(list(changes.values()))
+    count, difference = len(values), float(values.mean())
+    radius = stats.t.ppf(0.975, count - 1) * values.std(ddof=1) / math.sqrt(count) if count > 1 else 200
+    p_value = sign_flip_p_value(list(changes.values()))
+    right = math.fsum(old[item] for item in new)
+    guessing = [-1.0] * round(right * (1 - chance)) + [1.0] * round((count - right) * chance)
+    return PairedFinding(
+        failed=p_value <= alpha,
+        could_fail=sign_flip_p_value(guessing) <= alpha,
+        lost=lost,
+        gained=gained,
+        difference=difference,
+        interval=(max(-100, difference - radius), min(100, difference + radius)),
+        p_value=p_value,
+        alpha=alpha,
+        smallest_drop=smallest_drop(count, 2 * min(len(lost), len(gained)) / count, alpha),
+    )

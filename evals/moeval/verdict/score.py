@@ -1,0 +1,32 @@
+"""The score check: TensorRT-LLM's threshold on a benchmark's mean."""
+
+import math
+from statistics import NormalDist
+
+from moeval.references.rows import Row
+from moeval.verdict.results import Interval, ScoreFinding
+
+_z = NormalDist().inv_cdf
+
+
+def check_score(measured: float, count: int, reference: float, row: Row, chance: float) -> ScoreFinding:
+    error = math.sqrt(2 * row.sigma**2 / count)
+    direction = 1 if row.higher_is_better else -1
+    threshold = reference + direction * _z(row.alpha) * error if row.threshold is None else row.threshold
+    margin = direction * (reference - threshold)
+    return ScoreFinding(
+        # The slack only absorbs summation order, for rows whose threshold equals their reference.
+        failed=direction * (measured - threshold) < -1e-9,
+        could_fail=threshold > chance if row.higher_is_better else threshold < 100,
+        reference=reference,
+        threshold=threshold,
+        smallest_drop=margin - _z(row.beta) * error,
+    )
+
+
+def wilson_interval(score: float, count: int) -> Interval:
+    """95%, in points."""
+    share, spread = score / 100, _z(0.975) ** 2 / count
+    centre = (share + spread / 2) / (1 + spread)
+    radius = math.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
+    return max(0.0, 100 * (centre - radius)), min(100.0, 100 * (centre + radius))
