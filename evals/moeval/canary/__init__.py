@@ -3,4 +3,5 @@
 from pathlib import Path
 
 NAME = "canary"
+TASKS = ("canary_choice", "canary_math")
 CHECKPOINT = Path(__file__).parent / "checkpoint"

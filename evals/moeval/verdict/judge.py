@@ -58,6 +58,7 @@ def judge(
     if evidence and evidence.drift and row.moeval and "drift" in checks:
         multiple = row.moeval.drift_multiple
         fields["drift"] = [check_drift(evidence.drift, run.readings, path, multiple) for path in ("prefill", "decode")]
+        fields["coverage"] = evidence.drift.coverage
 
     findings: list[Finding] = [*filter(None, map(fields.get, ("score", "paired"))), *fields.get("drift", [])]
     if any(finding.failed for finding in findings):

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from moeval.precision import Precision
+from moeval.references.evidence import Coverage
 from moeval.runs import EngineReport, Path
 from moeval.schema import Frozen, refuse_newer_format
 
@@ -90,6 +91,7 @@ class TaskResult(Frozen):
     score: ScoreFinding | None = None
     paired: PairedFinding | None = None
     drift: list[DriftFinding] = []
+    coverage: Coverage | None = None
     changes: list[Change] = []
     notes: list[str] = []
 

@@ -1,0 +1,90 @@
+"""The options that the commands share, and the case that they describe."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from moeval import canary, settings
+from moeval.case import DEFAULT_REFERENCES, Case, data_from_environment, no_reference_from_environment
+from moeval.engines.protocol import Engine
+from moeval.engines.specs import Stack, Transformers
+from moeval.errors import BadInput, suggestion
+from moeval.models import Model
+from moeval.tasks.spec import Task
+
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Command = Callable[..., None]
+
+_ENGINES: dict[str, Callable[..., Engine]] = {"stack": Stack, "transformers": Transformers}
+
+
+def build_case(
+    model: Annotated[str, Argument(metavar="MODEL", help="A hub name, a folder, or `canary`.", show_default=False)],
+    task: Annotated[list[str] | None, Option(help="An lm-eval task; repeatable. Default: mmlu and gsm8k.")] = None,
+    samples: Annotated[int | None, Option(help="Items a task.")] = None,
+    items: Annotated[str | None, Option(help="Named items, such as gsm8k/0,mmlu_anatomy/3.")] = None,
+    engine: Annotated[str, Option(help=f"One of {', '.join(_ENGINES)}.")] = "stack",
+    config: Annotated[Path | None, Option(help="A YAML file of engine and task settings.")] = None,
+    assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting.")] = None,
+    path: Annotated[Path | None, Option(help="The checkpoint, where MODEL is only its name.")] = None,
+    revision: Annotated[str | None, Option(help="The model's revision on the hub.")] = None,
+    tokenizer: Annotated[str | None, Option(help="A tokenizer other than the model's.")] = None,
+    data: Annotated[Path | None, Option(help="A folder with MMLU and GSM8K. Default: MOEVAL_DATA, or the hub.")] = None,
+    references: Annotated[Path, Option(help="The references folder.")] = DEFAULT_REFERENCES,
+    no_reference: Annotated[bool, Option("--no-reference", help="Only measure a task that has no reference.")] = False,
+    extra_acc_spec: Annotated[str | None, Option(help="Selects rows with this extra_acc_spec.")] = None,
+    fault: Annotated[str | None, Option(metavar="NAME[=STRENGTH]", help="Plant a fault in the stack.")] = None,
+) -> Case:
+    if engine.lower() not in _ENGINES:
+        raise BadInput(f"unknown engine {engine!r}{suggestion(engine, _ENGINES)}")
+    case = Case(
+        model=Model(name=model, path=path, revision=revision, tokenizer=tokenizer),
+        engine=_ENGINES[engine.lower()](),
+        tasks=_tasks(model, task or [], samples, items),
+        data=data or data_from_environment(),
+        references=references,
+        no_reference=no_reference or no_reference_from_environment(),
+        extra_acc_spec=extra_acc_spec,
+        fault=fault,
+    )
+    from_file = settings.from_file(config) if config else {}
+    return case.with_defaults(settings.merge(from_file, settings.from_assignments(assignments or [])))
+
+
+def takes_case(default_engine: str = "stack") -> Callable[[Command], Command]:
+    """Replaces a command's first parameter, a Case, with the options of `build_case`."""
+    shared = dict(inspect.signature(build_case).parameters)
+    shared["engine"] = shared["engine"].replace(default=default_engine)
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_options(**given: Any) -> None:
+            command(build_case(**{name: given.pop(name) for name in shared}), **given)
+
+        own = list(inspect.signature(command).parameters.values())[1:]
+        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in [*shared.values(), *own]]
+        with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return with_options
+
+    return decorate
+
+
+def _tasks(model: str, names: list[str], samples: int | None, items: str | None) -> tuple[Task, ...]:
+    if items is None:
+        default = canary.TASKS if model == canary.NAME else ("mmlu", "gsm8k")
+        return tuple(Task(name, samples=samples) for name in names or default)
+    by_task: dict[str, list[str]] = {}
+    for item in filter(None, map(str.strip, items.split(","))):
+        leaf = item.partition("/")[0]
+        owners = [name for name in names or ["mmlu"] if f"{leaf}_".startswith(f"{name.lower()}_")]
+        if names and not owners and len(names) > 1:
+            raise BadInput(f"item {item!r} belongs to none of the tasks given")
+        by_task.setdefault(next(iter([*owners, *names, leaf])), []).append(item)
+    if unused := [name for name in names if name not in by_task]:
+        raise BadInput(f"--items names no item of task {unused[0]!r}")
+    return tuple(Task(name, samples=samples, items=chosen) for name, chosen in by_task.items())
