@@ -1,0 +1,67 @@
+"""The `gate` fixture."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import pytest
+
+from moeval import settings
+from moeval.case import DEFAULT_REFERENCES, Case, data_from_environment, no_reference_from_environment
+from moeval.engines.protocol import Engine
+from moeval.errors import BadInput
+from moeval.models import Model
+from moeval.report import text
+from moeval.schema import parse
+from moeval.tasks.spec import Task
+from moeval.verdict.results import CHECKS, Check, Result
+
+
+class GateFailure(AssertionError):
+    def __init__(self, result: Result) -> None:
+        super().__init__(text.render(result))
+        self.result = result
+
+
+class Gate:
+    def __init__(self, item: pytest.Function, judge: Callable[[Case], Result]) -> None:
+        self._item = item
+        self._judge = judge
+
+    def check(
+        self,
+        engine: Engine,
+        *tasks: Task,
+        checks: Sequence[Check] = CHECKS,
+        fault: str | None = None,
+        extra_acc_spec: str | None = None,
+    ) -> Result:
+        """Run `tasks` on `engine` and judge them. Unless they pass, raise an AssertionError that holds `.result`."""
+        __tracebackhide__ = True
+        if isinstance(engine, type | Task) or not all(isinstance(task, Task) for task in tasks):
+            raise BadInput("gate.check takes an engine and then tasks, as in gate.check(Stack(), GSM8K())")
+        suite, config, folder = self._item.instance, self._item.config, self._item.path.parent
+        if not hasattr(suite, "model"):
+            raise BadInput(f"{type(suite).__name__} names no model: set its `model` attribute")
+        named = {"name": suite.model, "revision": suite.revision, "tokenizer": suite.tokenizer}
+        option, typed_in = config.option, config.invocation_params.dir
+        references = typed_in / option.moeval_references if option.moeval_references else None
+        case = Case(
+            model=parse(Model, named | {"path": suite.path and _short(folder / suite.path)}, type(suite).__name__),
+            engine=engine,
+            tasks=tasks,
+            data=_short(typed_in / option.moeval_data) if option.moeval_data else data_from_environment(),
+            references=_short(references or config.rootpath / DEFAULT_REFERENCES),
+            no_reference=option.moeval_no_reference or no_reference_from_environment(),
+            checks=(checks,) if isinstance(checks, str) else tuple(checks),
+            extra_acc_spec=extra_acc_spec,
+            fault=fault,
+        )
+        result = self._judge(case.with_defaults(settings.from_file(folder / suite.config)) if suite.config else case)
+        if result.exit_status:
+            raise GateFailure(result)
+        return result
+
+
+def _short(path: Path) -> Path:
+    """As the user would type it, since it comes back in messages and commands."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -1,0 +1,75 @@
+"""Which GPUs this process may use. Asking nvidia-smi, unlike asking torch, leaves CUDA untouched."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
+
+import pytest
+
+from moeval.errors import BadInput
+
+_QUERY = ["nvidia-smi", "--query-gpu=index,uuid,memory.total,compute_cap,name", "--format=csv,noheader,nounits"]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    uuid: str
+    name: str
+    memory_gb: float
+    sm: int
+    selector: str  # its entry in CUDA_VISIBLE_DEVICES
+
+
+@dataclass(frozen=True)
+class Need:
+    count: int = 1
+    memory_gb: float = 0
+    min_sm: int = 0
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.count, int) and self.count > 0 and self.memory_gb >= 0 and self.min_sm >= 0):
+            raise TypeError
+
+    def met_by(self, gpu: Gpu) -> bool:
+        return gpu.memory_gb >= self.memory_gb and gpu.sm >= self.min_sm
+
+    def lacking(self, gpus: Sequence[Gpu]) -> str | None:
+        if sum(map(self.met_by, gpus)) >= self.count:
+            return None
+        wanted = f"{self.count} GPUs" if self.count > 1 else "a GPU"
+        wanted += f" with {self.memory_gb:g} GB" if self.memory_gb else ""
+        wanted += f" of sm{self.min_sm} or later" if self.min_sm else ""
+        found = ", ".join(f"{gpu.name} ({gpu.memory_gb:.0f} GB, sm{gpu.sm})" for gpu in gpus)
+        return f"needs {wanted}; found {found or 'none'}"
+
+
+def need_of(item: pytest.Item) -> Need | None:
+    """What satisfies all the test's `gpu` markers, its class's too."""
+    try:
+        needs = [astuple(Need(*mark.args, **mark.kwargs)) for mark in item.iter_markers("gpu")]
+    except TypeError:
+        raise BadInput("the gpu marker takes the numbers count (1 or more), memory_gb and min_sm") from None
+    return Need(*map(max, zip(*needs, strict=True))) if needs else None
+
+
+def visible() -> list[Gpu]:
+    """The GPUs inside CUDA_VISIBLE_DEVICES. As in CUDA, an entry that names none ends the list."""
+    if shutil.which(_QUERY[0]) is None:
+        return []
+    listing = subprocess.run(_QUERY, capture_output=True, text=True, check=False)
+    by_index = {}
+    for line in listing.stdout.splitlines() if listing.returncode == 0 else []:
+        index, uuid, mebibytes, capability, name = map(str.strip, line.split(",", 4))
+        memory_gb = int(mebibytes) * 2**20 / 1e9 if mebibytes.isdecimal() else 0  # unified memory has no figure
+        by_index[index] = Gpu(uuid, name, memory_gb, int(capability.replace(".", "")), selector=uuid)
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return list(by_index.values())
+    chosen = {}
+    for entry in map(str.strip, os.environ["CUDA_VISIBLE_DEVICES"].split(",")):
+        named = [gpu for index, gpu in by_index.items() if entry == index or (entry and gpu.uuid.startswith(entry))]
+        if len(named) != 1:
+            break
+        chosen[named[0].uuid] = replace(named[0], selector=entry)
+    return list(chosen.values())
