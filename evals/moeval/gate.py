@@ -1,5 +1,6 @@
 """Measures a case, and judges it against its references."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +26,7 @@ def run(case: Case, progress: Progress = silent) -> Run:
     return measure(case, checkpoint, plans, progress, strict=False)
 
 
-def check(case: Case, progress: Progress = silent) -> Result:
+def check(case: Case, progress: Progress = silent, keep: Callable[[Run], object] = lambda run: None) -> Result:
     if case.engine.settings.get("load_format") == "dummy":
         raise BadInput("random weights (load_format: dummy) cannot be judged; time them with `moeval run`")
     checkpoint, tasks = load(case)
@@ -38,6 +39,7 @@ def check(case: Case, progress: Progress = silent) -> Result:
         return _result(case, checkpoint, refused, None)
 
     measured = measure(case, checkpoint, plans, progress, strict=True)
+    keep(measured)
     results = {}
     for task in case.tasks:
         reference = references[task.name]

@@ -13,13 +13,13 @@ _PACKAGES = ("moeval", "torch", "transformers", "lm_eval")
 def collect(weights: str) -> Provenance:
     return Provenance(
         date=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        commit=_commit(),
+        commit=commit(),
         weights=weights,
         versions={package: version(package) for package in _PACKAGES},
     )
 
 
-def _commit() -> str | None:
+def commit() -> str | None:
     if shutil.which("git") is None:
         return None
     described = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]

@@ -1,10 +1,10 @@
-"""The hooks of a process that runs cases: pytest itself, or an xdist worker."""
+"""The hooks of a process that runs cases: pytest itself, or an xdist worker. What it learns leaves in reports."""
 
 import functools
 import os
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from typing import Any
 
 import psutil
 import pytest
@@ -12,29 +12,24 @@ import pytest
 from moeval.case import Case
 from moeval.errors import MoevalError, Unavailable, Unreachable
 from moeval.report.text import printable
-from moeval.suite import gpus, work
+from moeval.suite import gpus, selection, stamps, work
+from moeval.suite.attempt import Attempt, properties
 from moeval.suite.base import is_case
 from moeval.suite.fixture import Gate
 from moeval.suite.isolation import Isolation, value_of
 from moeval.suite.leases import lease
+from moeval.suite.orders import orders_of
 from moeval.verdict.results import Result
 
 
-@dataclass
-class Attempt:
-    """What one test has done so far."""
-
-    calls: int = 0
-    seconds: float = 0.0
-    results: list[Result] = field(default_factory=list)
-
-
 class Runner:
-    def __init__(self, config: pytest.Config) -> None:
-        self._option = config.option
-        self._attempt = Attempt()
+    def __init__(self, config: pytest.Config, terminal: str | None) -> None:
+        self._config, self._option = config, config.option
+        self._attempt = Attempt([])
+        self._plan_sent = False
         self._gpus = functools.cache(gpus.visible)
         workers = getattr(config, "workerinput", {}).get("workercount")
+        self._terminal = None if workers else terminal  # progress bars go past pytest's capture, straight to it
         threads = {"OMP_NUM_THREADS": str(max(1, _cores() // workers))} if workers else {}
         self._isolation = Isolation(work.PRELOAD, threads)
         config.add_cleanup(self._isolation.close)
@@ -44,7 +39,6 @@ class Runner:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        self._attempt = Attempt()
         with _as_pytest_outcomes():
             if is_case(item) and (need := gpus.need_of(item)) and (lacking := need.lacking(self._gpus())):
                 raise Unavailable(lacking)
@@ -56,39 +50,60 @@ class Runner:
             return (yield)
         with _as_pytest_outcomes():
             yield
-            if not self._attempt.calls:
+            if not self._attempt.asked:
                 raise MoevalError("this accuracy test never called gate.check, so it judged nothing")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         report = yield
-        if is_case(item) and isinstance(report.longrepr, tuple):  # a skip: point at the test, not at the plugin
+        if not is_case(item):
+            return report
+        if not self._plan_sent:  # xdist's controller collects nothing, so this is how it learns of the cases
+            ours = [other.nodeid for other in item.session.items if is_case(other)]
+            report.moeval_plan = {"cases": ours, "elsewhere": self._config.stash.get(selection.ELSEWHERE, [])}
+            self._plan_sent = True
+        if isinstance(report.longrepr, tuple):  # a skip: point at the test, not at the plugin
             report.longrepr = (str(item.path), (item.location[1] or 0) + 1, report.longrepr[2])
+        self._attempt.note(report, call.excinfo and call.excinfo.value, waived=selection.WAIVED in item.stash)
+        if report.when == "teardown":
+            record = self._attempt.record(item.nodeid)
+            report.user_properties.extend(properties(record))
+            report.moeval_record, report.moeval_runs = record.model_dump_json(), self._attempt.runs
+            self._attempt = Attempt([])
         return report
 
     def _judge(self, item: pytest.Item, case: Case) -> Result:
+        __tracebackhide__ = True
         attempt, need = self._attempt, gpus.need_of(item)
-        attempt.calls += 1
-        call = functools.partial(work.check, case, need is not None, None)
+        if not attempt.asked:
+            attempt.earlier = list(orders_of(self._config).reusable.get(item.nodeid, []))
+        attempt.asked += 1
+        stamp = stamps.of_process(self._config.rootpath)
         if self._option.moeval_in_process:
-            return call()
-        minutes = self._option.moeval_timeout
-        with self._devices(case, need) as environment:
-            ending = self._isolation.run(call, 60 * minutes - attempt.seconds, environment)
+            attempt.add(*work.check(case, stamp | {"GPUs": "not leased"}, [], need is not None, None))
+            return attempt.calls[-1].result
+        minutes = item.stash.get(selection.MINUTES, self._option.moeval_timeout)
+        with self._lease(case, need) as leased:
+            stamp["GPUs"] = ", ".join(gpu.name for gpu in leased)
+            call = functools.partial(work.check, case, stamp, attempt.earlier, need is not None, self._terminal)
+            visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.selector for gpu in leased)} if self._gpus() else {}
+            ending = self._isolation.run(call, 60 * minutes - attempt.seconds, visible)
+        log = "".join(f"{printable(line)}\n" for line in ending.log.splitlines())
+        item.add_report_section("call", "moeval log", log)
+        attempt.log += log
         attempt.seconds += ending.seconds
-        item.add_report_section("call", "moeval log", "\n".join(map(printable, ending.log.splitlines())))
-        return value_of(ending, minutes)
+        attempt.add(*value_of(ending, minutes))
+        return attempt.calls[-1].result
 
     @contextmanager
-    def _devices(self, case: Case, need: gpus.Need | None) -> Iterator[dict[str, str]]:
+    def _lease(self, case: Case, need: gpus.Need | None) -> Iterator[list[gpus.Gpu]]:
         """A case with no marker would take a GPU if it saw one, so it leases one too."""
-        if need is None and (case.engine.name == "server" or case.engine.settings.get("device") == "cpu"):
-            yield {"CUDA_VISIBLE_DEVICES": ""}
-        elif not self._gpus():
-            yield {}
-        else:
-            with lease(self._gpus(), need or gpus.Need(), self._option.moeval_cases_per_gpu or 1) as leased:
-                yield {"CUDA_VISIBLE_DEVICES": ",".join(gpu.selector for gpu in leased)}
+        off_gpu = case.engine.name == "server" or case.engine.settings.get("device") == "cpu"
+        if not self._gpus() or (need is None and off_gpu):
+            yield []
+            return
+        with lease(self._gpus(), need or gpus.Need(), self._option.moeval_cases_per_gpu or 1) as leased:
+            yield leased
 
 
 @contextmanager

@@ -1,0 +1,31 @@
+"""A case over the nights, and the commit at which it went wrong."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from moeval.report.nights import Night
+from moeval.report.records import Status
+
+_BAD = (Status.REGRESSION, Status.ERROR, Status.NOT_COMPARABLE)
+
+
+class Onset(NamedTuple):
+    position: int  # among the nights
+    night: str
+    first_bad: str | None
+    last_good: str | None
+
+    def __str__(self) -> str:
+        since = f"first bad: {self.first_bad or 'no commit'} (night {self.night})"
+        return f"{since}; last good: {self.last_good}" if self.last_good else since
+
+
+def onset(case: str, nights: Sequence[Night]) -> Onset | None:
+    """Where the last night's failure began: the first night that failed in the same way since the last pass."""
+    statuses = [brief.status if (brief := night.briefs.get(case)) else None for night in nights]
+    if statuses[-1] not in _BAD:
+        return None
+    good = max((index for index, status in enumerate(statuses) if status is Status.PASS), default=-1)
+    bad = statuses.index(statuses[-1], good + 1)
+    last_good = nights[good].commit_of(case) if good >= 0 else None
+    return Onset(bad, nights[bad].name, nights[bad].commit_of(case), last_good)

@@ -1,0 +1,85 @@
+"""What a pytest session stores: a record for each case, and a manifest of what it was to run."""
+
+from enum import StrEnum
+from typing import Any, Literal
+
+from pydantic import AwareDatetime, Field, model_validator
+
+from moeval.schema import Frozen, refuse_newer_format
+from moeval.verdict.results import Outcome, Result
+
+
+class Status(StrEnum):
+    """How a case ended, from the most pressing to the least."""
+
+    REGRESSION = "REGRESSION"
+    ERROR = "ERROR"
+    NOT_COMPARABLE = "NOT COMPARABLE"
+    NOT_RUN = "NOT RUN"
+    MEASURED = "MEASURED"
+    SKIPPED = "SKIPPED"
+    WAIVED = "WAIVED"
+    XFAIL = "XFAIL"
+    PASS = "PASS"
+
+
+class _Stored(Frozen):
+    format: Literal[1] = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_format(cls, data: Any) -> Any:
+        return refuse_newer_format(data, 1)
+
+
+class Call(Frozen):
+    """One call of `gate.check` that came to a result."""
+
+    result: Result
+    stamp: dict[str, str]  # digests of what the result depends on
+    seconds: float
+    reused: bool = False
+    # What `refresh --from` needs. `run` names a file under the night's `runs` folder.
+    run: str | None = Field(None, pattern=r"^[0-9a-f]+\.json\.gz$")
+    checkpoint_dtype: str
+    extra_acc_spec: str | None = None
+
+
+class Brief(Frozen):
+    """As much of a record as history needs."""
+
+    status: Status
+    seconds: float
+    scores: dict[str, float] = {}
+
+
+class Record(_Stored):
+    id: str
+    status: Status
+    failed: bool  # whether pytest failed the test
+    cause: str = ""  # one line, where no result tells it
+    log: str = ""
+    seconds: float = 0.0
+    calls: list[Call] = []
+    changed: list[str] = []  # the parts of the stamp that kept a resumed case from reusing its result
+
+    @property
+    def judged(self) -> bool:
+        verdict = any(call.result.outcome in (Outcome.PASS, Outcome.REGRESSION) for call in self.calls)
+        return verdict and self.status in (Status.PASS, Status.REGRESSION, Status.MEASURED)
+
+    def brief(self) -> Brief:
+        tasks = [pair for call in self.calls for pair in call.result.tasks.items()]
+        scores = {name: round(task.measured, 3) for name, task in tasks if task.measured is not None}
+        return Brief(status=self.status, seconds=round(self.seconds, 2), scores=scores)
+
+
+class Manifest(_Stored):
+    night: str
+    started: AwareDatetime
+    commit: str | None
+    shard: tuple[int, int] | None = None
+    cases: list[str] = []
+    elsewhere: list[str] = []  # left to the other shards
+    problems: list[str] = []  # what went wrong outside any case
+    briefs: dict[str, Brief] | None = None  # None until the session ends

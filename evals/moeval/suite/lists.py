@@ -1,0 +1,73 @@
+"""Test lists and waive files as TensorRT-LLM writes them: a node id a line, then SKIP, XFAIL or TIMEOUT."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from moeval.errors import BadInput
+from moeval.schema import Frozen
+from moeval.suite.gpus import Gpu
+from moeval.suite.options import minutes
+
+_KEYWORD = r"[\s,]+(SKIP|XFAIL|TIMEOUT|ISOLATION)\b"
+_COMMENT_OR_END = r"\s+#|$"
+_NEXT = rf"(?={_KEYWORD}|{_COMMENT_OR_END})"
+_TEST = re.compile(rf"(?:full:([^/]+)/)?([^\[]+?(?:\[.*?\])?){_NEXT}", re.IGNORECASE)
+_MARK = re.compile(rf"{_KEYWORD}(?:\s*\((.*?)\))?{_NEXT}", re.IGNORECASE)
+
+
+class Entry(Frozen):
+    where: str  # file and line
+    test: str
+    only_on: str | None = None
+    skip: str | None = None
+    xfail: str | None = None
+    minutes: float | None = None
+
+    def names(self, node_id: str) -> bool:
+        """A folder, file, class or function stands for all the tests in it."""
+        return node_id.startswith(self.test) and bool(re.match(r"$|::|\[|/", node_id[len(self.test) :]))
+
+    def holds_on(self, gpus: Sequence[Gpu]) -> bool:
+        """`full:sm90/` and `full:H100/` limit a waive to such GPUs."""
+        wanted = _words(self.only_on or "") - {"dgx"}
+        return not self.only_on or any(wanted <= _words(f"{gpu.name} sm{gpu.sm}") for gpu in gpus)
+
+
+def read(path: Path, *, waives: bool) -> list[Entry]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise BadInput(f"{path} is not UTF-8 text") from None
+    numbered = [(f"{path}:{number}", line.strip()) for number, line in enumerate(lines, 1)]
+    entries = [_entry(line, where) for where, line in numbered if line and not line.startswith("#")]
+    for entry in entries:
+        if waives and not (entry.skip or entry.xfail or entry.minutes):
+            raise BadInput(f"{entry.where}: a waive needs SKIP (reason), XFAIL or TIMEOUT (minutes) after its test")
+        if entry.only_on and not waives:
+            raise BadInput(f"{entry.where}: full:{entry.only_on}/ belongs in a waive file, not in a test list")
+    if not entries and not waives:
+        raise BadInput(f"{path} lists no test")
+    return entries
+
+
+def _entry(line: str, where: str) -> Entry:
+    test = _TEST.match(line)
+    position, marks = test.end() if test else 0, {}
+    while mark := _MARK.match(line, position):
+        position, marks[mark[1].upper()] = mark.end(), (mark[2] or "").strip()
+    if test is None or not re.match(_COMMENT_OR_END, line[position:]):
+        raise BadInput(f"{where}: expected a node id, then SKIP (reason), XFAIL or TIMEOUT (minutes): {line!r:.200}")
+    try:
+        limit = minutes(marks["TIMEOUT"]) if "TIMEOUT" in marks else None
+    except argparse.ArgumentTypeError as error:
+        raise BadInput(f"{where}: TIMEOUT: {error}") from None
+    reasons = {word.lower(): marks[word] or f"waived at {where}" for word in ("SKIP", "XFAIL") if word in marks}
+    return Entry(where=where, test=test[2].removeprefix("./").rstrip("/"), only_on=test[1], minutes=limit, **reasons)
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", name.lower()))

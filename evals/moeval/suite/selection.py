@@ -1,0 +1,62 @@
+"""Applies test lists, waives and the shard to what pytest collected."""
+
+from collections.abc import Callable, Generator
+
+import pytest
+
+from moeval.errors import suggestion
+from moeval.report.text import printable
+from moeval.suite import gpus, shards
+from moeval.suite.base import is_case
+from moeval.suite.lists import Entry
+from moeval.suite.orders import orders_of
+
+MINUTES = pytest.StashKey[float]()  # on an item
+WAIVED = pytest.StashKey[bool]()  # on an item
+ELSEWHERE = pytest.StashKey[list[str]]()  # on the config: the other shards' cases
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
+    """Entries are matched before -k and -m narrow the tests, and the shard is cut after."""
+    orders = orders_of(config)
+    named = [(entry, [item for item in items if entry.names(item.nodeid)]) for entry in orders.listed + orders.waived]
+    if unmatched := [entry for entry, found in named if not found]:
+        _refuse(config, unmatched, items)
+    present = gpus.visible() if any(entry.only_on for entry in orders.waived) else []
+    for entry, found in named:
+        for item in found if entry.holds_on(present) else []:
+            _mark(item, entry)
+    if orders.listed:
+        listed = {item for _, found in named[: len(orders.listed)] for item in found}
+        _keep(config, items, listed.__contains__)
+    yield
+    if config.option.moeval_shard:
+        index, count = config.option.moeval_shard
+        ours = shards.split([item.nodeid for item in items], orders.past_seconds, count)[index - 1]
+        config.stash[ELSEWHERE] = [item.nodeid for item in items if is_case(item) and item.nodeid not in ours]
+        _keep(config, items, lambda item: item.nodeid in ours)
+
+
+def _refuse(config: pytest.Config, entries: list[Entry], items: list[pytest.Item]) -> None:
+    """As a collection error, which unlike an exception reaches the user from an xdist worker too."""
+    known = [item.nodeid for item in items]
+    for entry in entries:
+        message = printable(f"{entry.where}: {entry.test!r} matches no collected test{suggestion(entry.test, known)}")
+        config.hook.pytest_collectreport(report=pytest.CollectReport(entry.where, "failed", message, []))
+    items.clear()
+
+
+def _mark(item: pytest.Item, entry: Entry) -> None:
+    if entry.skip:
+        item.stash[WAIVED] = True
+        item.add_marker(pytest.mark.skip(reason=printable(entry.skip)))
+    if entry.xfail:
+        item.add_marker(pytest.mark.xfail(reason=printable(entry.xfail)))
+    if entry.minutes:
+        item.stash[MINUTES] = entry.minutes
+
+
+def _keep(config: pytest.Config, items: list[pytest.Item], wanted: Callable[[pytest.Item], bool]) -> None:
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
