@@ -4,16 +4,39 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from moeval.engines.specs import Stack, Transformers
+    from moeval.engines.protocol import Engine, Generate, Reply, Score
+    from moeval.engines.specs import LmEval, Server, Stack, Transformers
+    from moeval.runs import EngineReport
     from moeval.suite.base import AccuracySuite
     from moeval.tasks.spec import GSM8K, MMLU, Task
 
-__all__ = ["GSM8K", "MMLU", "AccuracySuite", "Stack", "Task", "Transformers"]
+__all__ = [
+    "GSM8K",
+    "MMLU",
+    "AccuracySuite",
+    "Engine",
+    "EngineReport",
+    "Generate",
+    "LmEval",
+    "Reply",
+    "Score",
+    "Server",
+    "Stack",
+    "Task",
+    "Transformers",
+]
 
 _HOMES = {
     "AccuracySuite": "moeval.suite.base",
+    "Engine": "moeval.engines.protocol",
+    "EngineReport": "moeval.runs",
     "GSM8K": "moeval.tasks.spec",
+    "Generate": "moeval.engines.protocol",
+    "LmEval": "moeval.engines.specs",
     "MMLU": "moeval.tasks.spec",
+    "Reply": "moeval.engines.protocol",
+    "Score": "moeval.engines.protocol",
+    "Server": "moeval.engines.specs",
     "Stack": "moeval.engines.specs",
     "Task": "moeval.tasks.spec",
     "Transformers": "moeval.engines.specs",

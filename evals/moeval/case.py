@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from moeval.engines import autodeploy
 from moeval.engines.protocol import Engine
-from moeval.errors import BadInput
+from moeval.errors import BadInput, BadSetting
 from moeval.models import Model
-from moeval.settings import Settings
+from moeval.schema import parse
+from moeval.settings import FileSettings, Settings, merge
 from moeval.tasks.spec import TASK_SETTINGS, Task
 from moeval.verdict.results import CHECKS, Check
 
@@ -41,12 +43,25 @@ class Case:
         """Whether only probes run."""
         return set(self.checks) == {"drift"}
 
-    def with_defaults(self, defaults: Settings) -> Self:
-        """Give each of `defaults` to the tasks or to the engine, whichever it belongs to."""
+    def with_defaults(self, *layers: Settings) -> Self:
+        """Give each setting to the model, the tasks or the engine, whichever it belongs to. Later layers win."""
+        try:
+            # Layer by layer, so that a key wins over its alias in an earlier one.
+            spelt_alike = map(autodeploy.translate, layers) if self.engine.name == "stack" else layers
+            return self._with_defaults(merge(*spelt_alike))
+        except BadSetting as error:
+            spellings = [error.key, *(alias for alias, key in autodeploy.ALIASES.items() if key == error.key)]
+            files = [layer for layer in layers if isinstance(layer, FileSettings)]
+            where = next(filter(None, (file.locate(key) for file in files for key in spellings)), None)
+            raise BadInput(f"{where}: {error}" if where else str(error)) from None
+
+    def _with_defaults(self, defaults: Settings) -> Self:
+        tokenizer = defaults.pop("tokenizer", None)
+        model = parse(Model, dict(self.model) | {"tokenizer": self.model.tokenizer or tokenizer})
         for_tasks = {key: value for key, value in defaults.items() if key in TASK_SETTINGS}
         for_engine = {key: value for key, value in defaults.items() if key not in TASK_SETTINGS}
         tasks = tuple(task.with_defaults(for_tasks) for task in self.tasks)
-        return replace(self, tasks=tasks, engine=self.engine.with_defaults(for_engine))
+        return replace(self, model=model, tasks=tasks, engine=self.engine.with_defaults(for_engine))
 
 
 def data_from_environment() -> Path | None:

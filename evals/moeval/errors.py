@@ -14,6 +14,18 @@ class BadInput(MoevalError):
     exit_status = 2
 
 
+class BadSetting(BadInput):
+    """Carries the dotted key, so that whoever read the file can add its line."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class IgnoredSetting(UserWarning):
+    """A setting from another tool's file has no effect here."""
+
+
 class Unreachable(BadInput):
     """A model or data set is neither cached nor downloadable here. pytest skips the case."""
 

@@ -1,36 +1,28 @@
-"""Reading the YAML that users write, and writing files whole."""
+"""Reading files within a limit, and writing them whole."""
 
 import os
 import uuid
 from pathlib import Path
-from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
-
-from moeval.errors import BadInput, first_line
+from moeval.errors import BadInput
 
 
-def yaml_codec() -> YAML:
-    """Round-trips comments and quotes, in TensorRT-LLM's indentation."""
-    codec = YAML()
-    codec.preserve_quotes = True
-    codec.width = 4096
-    codec.indent(mapping=2, sequence=4, offset=2)
-    return codec
-
-
-def read_yaml(path: Path) -> Any:
+def read_bytes(path: Path, limit: int) -> bytes:
     try:
-        return yaml_codec().load(path.read_text(encoding="utf-8-sig"))
+        with path.open("rb") as file:
+            content = b"" if path.stat().st_size > limit else file.read(limit + 1)
+            if max(len(content), path.stat().st_size) > limit:
+                raise BadInput(f"{path} is larger than the limit of {limit // 2**20} MB")
+            return content
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_text(path: Path, limit: int) -> str:
+    try:
+        return read_bytes(path, limit).decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError:
         raise BadInput(f"{path} is not UTF-8 text") from None
-    except YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        line = f":{mark.line + 1}" if mark else ""
-        problem = getattr(error, "problem", None) or first_line(error)
-        raise BadInput(f"{path}{line}: not valid YAML: {' '.join(problem.split()):.160}") from None
 
 
 def write_atomically(path: Path, content: bytes) -> None:

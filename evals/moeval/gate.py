@@ -13,7 +13,7 @@ from moeval.references.rows import Key
 from moeval.references.store import Store
 from moeval.report import commands
 from moeval.report.progress import Progress, silent
-from moeval.runs import Run
+from moeval.runs import UNSEEN_WEIGHTS, Run
 from moeval.tasks.loaded import LoadedTask
 from moeval.verdict.judge import incomparable, judge, worst
 from moeval.verdict.results import Outcome, Result, TaskResult
@@ -55,7 +55,8 @@ def check(case: Case, progress: Progress = silent, keep: Callable[[Run], object]
 
 
 def load(case: Case) -> tuple[Checkpoint, list[LoadedTask]]:
-    checkpoint = Checkpoint(case.model)
+    tokenizer = case.engine.settings.get("tokenizer") or case.model.tokenizer
+    checkpoint = Checkpoint(case.model.model_copy(update={"tokenizer": tokenizer}))
     case.engine.precision(checkpoint)  # a bad model is named before any data is read
     return checkpoint, [LoadedTask(task, case.data, checkpoint.tokenizer) for task in case.tasks]
 
@@ -120,7 +121,7 @@ def _annotate(result: TaskResult, reference: Reference | None, measured: Run, to
             pick = [] if moved.rejected_pick is None else [[moved.rejected_pick]]
             moved.text.extend(tokenizer.decode(part) for part in [moved.tokens[:-1], moved.tokens[-1:], *pick])
     evidence = reference.evidence if reference else None
-    if evidence and evidence.provenance.weights != measured.provenance.weights:
+    if evidence and len({evidence.provenance.weights, measured.provenance.weights} - {UNSEEN_WEIGHTS}) > 1:
         result.notes.append("the weight files differ from those that the reference was recorded with")
     return result
 

@@ -6,17 +6,18 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any
 
 from moeval import provenance
 from moeval.case import Case
-from moeval.engines.protocol import Reply, Request, Score, Session, length, share_forward_passes
+from moeval.engines.protocol import Generate, Reply, Request, Score, Session, length, share_forward_passes
 from moeval.errors import BadInput, EngineError
 from moeval.models import Checkpoint
 from moeval.references.evidence import Probe
 from moeval.report.progress import Progress, counter
-from moeval.runs import Reading, Run, TaskRun
+from moeval.runs import PATHS, UNSEEN_WEIGHTS, EngineReport, Reading, Run, TaskRun
 from moeval.tasks.loaded import LoadedTask, Question
-from moeval.tasks.scoring import chance, score_item
+from moeval.tasks.scoring import chance, refuse_lost_marker, score_item
 
 
 @dataclass(frozen=True)
@@ -38,20 +39,28 @@ def build_questions(task: LoadedTask, ids: Sequence[str], progress: Progress) ->
 
 
 def measure(case: Case, checkpoint: Checkpoint, plans: Sequence[Plan], progress: Progress, *, strict: bool) -> Run:
+    if case.fault is not None and case.engine.name != "stack":
+        raise BadInput("faults are planted in the stack; leave out --fault or use --engine stack")
     with case.engine.open(checkpoint, strict=strict, fault=case.fault) as session:
         started = time.perf_counter()
         tasks = {plan.task.name: _run_task(session, plan, progress) for plan in plans}
         seconds, report = time.perf_counter() - started, session.report()
-    random_weights = report.settings.get("load_format") == "dummy"
     return Run(
         model=case.model.name,
         precision=case.engine.precision(checkpoint),
         engine=report,
         fault=case.fault,
-        provenance=provenance.collect("random" if random_weights else checkpoint.fingerprint()),
+        provenance=provenance.collect(_weights(report, checkpoint)),
         seconds=seconds,
         tasks=tasks,
     )
+
+
+def _weights(report: EngineReport, checkpoint: Checkpoint) -> str:
+    if report.settings.get("load_format") == "dummy":
+        return "random"
+    # Another engine's weights need not be the checkpoint's files, which need not be on this machine.
+    return checkpoint.fingerprint() if report.name in ("stack", "transformers") else UNSEEN_WEIGHTS
 
 
 def ask(session: Session, labelled: Sequence[tuple[str, Request]], stage: str, progress: Progress) -> list[Reply]:
@@ -66,6 +75,8 @@ def ask(session: Session, labelled: Sequence[tuple[str, Request]], stage: str, p
     if len(replies) != len(labelled):
         raise EngineError(f"the engine gave {len(replies)} replies to {len(labelled)} requests")
     for (label, request), reply in zip(labelled, replies, strict=True):
+        if isinstance(request, Generate) and reply.text is not None and not request.ignore_eos:
+            continue
         expected = len(request.tokens) if isinstance(request, Score) else max(1, len(reply.tokens))
         if not len(reply.tokens) == len(reply.logprobs) == expected:
             raise EngineError(f"the engine scored {len(reply.logprobs)} of {expected} tokens of {label}")
@@ -75,21 +86,31 @@ def ask(session: Session, labelled: Sequence[tuple[str, Request]], stage: str, p
 
 
 def _run_task(session: Session, plan: Plan, progress: Progress) -> TaskRun:
+    paths = getattr(session, "drift_paths", PATHS)
+    if plan.probes and not paths:
+        raise EngineError(
+            f"{plan.task.name}'s reference has drift probes, and this engine gives no log-probabilities of tokens; "
+            'leave the check out with --checks score,paired or checks=("score", "paired")'
+        )
     # Each probe follows its own item, so it rides in the task's batches and meets what they meet.
     work: dict[str, list[Request]] = {question.id: list(question.requests) for question in plan.questions}
     for probe, question in plan.probes:
-        scores = [Score(question.requests[0].prompt, tuple(probe.tokens), decode) for decode in (False, True)]
+        prompt, tokens = question.requests[0].prompt, tuple(probe.tokens)
+        scores = [Score(prompt, tokens, decode=path == "decode", probe=True) for path in paths]
         work.setdefault(probe.id, []).extend(scores)
     labelled = [(item, request) for item, requests in work.items() for request in requests]
     replies = ask(session, labelled, plan.task.name, progress)
     remaining = iter(replies)
     answers = {item: list(itertools.islice(remaining, len(requests))) for item, requests in work.items()}
 
+    refuse_lost_marker(plan.task, [reply.text for reply in replies if reply.text is not None])
     items = [score_item(plan.task, q, answers[q.id][: len(q.requests)]) for q in plan.questions]
     readings = [
-        Reading(id=probe.id, path=path, logprobs=list(reply.logprobs), picks=list(reply.tokens))
+        Reading(
+            id=probe.id, path=path, logprobs=list(reply.logprobs), picks=list(reply.tokens), unread=list(reply.unread)
+        )
         for probe, _ in plan.probes
-        for path, reply in zip(("prefill", "decode"), answers[probe.id][-2:], strict=True)
+        for path, reply in zip(paths, answers[probe.id][-len(paths) :], strict=True)
     ]
     names = [name for name in items[0].metrics if all(name in item.metrics for item in items)] if items else []
     return TaskRun(
@@ -99,10 +120,11 @@ def _run_task(session: Session, plan: Plan, progress: Progress) -> TaskRun:
         chance=100 * fmean(chance(plan.task, question) for question in plan.questions) if items else 0,
         items=items,
         readings=readings,
-        tokens=_tokens([request for _, request in labelled], replies),
+        tokens=_tokens([request for _, request in labelled], replies, plan.task.encoder.tokenizer),
     )
 
 
-def _tokens(requests: Sequence[Request], replies: Sequence[Reply]) -> int:
+def _tokens(requests: Sequence[Request], replies: Sequence[Reply], tokenizer: Any) -> int:
     leaders = (group[0] for group in share_forward_passes(requests))
-    return sum(len(requests[index].prompt) + len(replies[index].tokens) for index in leaders)
+    from_text = sum(len(tokenizer.tokenize(reply.text)) for reply in replies if reply.text and not reply.tokens)
+    return from_text + sum(len(requests[index].prompt) + len(replies[index].tokens) for index in leaders)

@@ -1,21 +1,29 @@
 """The run file: what one engine answered, item by item."""
 
-from typing import Any, Literal
+import pathlib
+from statistics import fmean
+from typing import Annotated, Any, Literal
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
+from moeval.files import read_text
 from moeval.precision import Precision
-from moeval.schema import Frozen, refuse_newer_format
-from moeval.tasks.spec import Protocol
+from moeval.schema import Frozen, parse_json, refuse_newer_format
+from moeval.tasks.spec import ItemId, Protocol
 
 Path = Literal["prefill", "decode"]
+PATHS: tuple[Path, ...] = ("prefill", "decode")
+Share = Annotated[float, Field(ge=0, le=1)]
+UNKNOWN = -1  # in place of a pick that the engine did not reveal
+UNSEEN_WEIGHTS = "unseen"  # in place of a fingerprint
+MAX_BYTES = 2**30
 
 
 class Item(Frozen):
-    id: str
+    id: ItemId
     prompt_hash: str
     tokens_hash: str
-    score: float
+    score: Share
     metrics: dict[str, float]
     finish_reason: Literal["stop", "length", "scored"]
     text: str | None = None
@@ -29,6 +37,7 @@ class Reading(Frozen):
     path: Path
     logprobs: list[float]
     picks: list[int]
+    unread: list[int] = []  # positions whose log-probability the engine did not reveal
 
 
 class TaskRun(Frozen):
@@ -39,6 +48,16 @@ class TaskRun(Frozen):
     items: list[Item]
     readings: list[Reading] = []
     tokens: int = 0  # in all prompts and answers, before any prefix sharing
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "TaskRun":
+        if len({item.id for item in self.items}) < len(self.items):
+            raise ValueError("an item is listed twice")
+        if (self.score is None) == bool(self.items):
+            raise ValueError("a score and its items go together")
+        if self.score is not None and abs(self.score - 100 * fmean(item.score for item in self.items)) > 1e-6:
+            raise ValueError("its score is not the mean of its items: it is corrupt or edited")
+        return self
 
 
 class EngineReport(Frozen):
@@ -71,3 +90,12 @@ class Run(Frozen):
     @classmethod
     def _known_format(cls, data: Any) -> Any:
         return refuse_newer_format(data, 1)
+
+
+def values_of(metrics: dict[str, float], chosen: str) -> list[float]:
+    """`chosen` is METRIC,FILTER, or METRIC for all its filters: strict and flexible match, for GSM8K."""
+    return [value for name, value in metrics.items() if chosen in (name, name.partition(",")[0])]
+
+
+def read_run(path: pathlib.Path) -> Run:
+    return parse_json(Run, read_text(path, MAX_BYTES), str(path))

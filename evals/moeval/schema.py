@@ -1,11 +1,12 @@
 """The base for settings and stored records, and their validation errors as one line."""
 
+import json
 import typing
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from moeval.errors import BadInput, suggestion
+from moeval.errors import BadInput, BadSetting, suggestion
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -19,12 +20,22 @@ def parse(schema: type[M], data: Any, where: str = "") -> M:
     try:
         return schema.model_validate(data)
     except ValidationError as error:
-        raise BadInput((f"{where}: " if where else "") + describe(error, schema)) from None
+        raise BadSetting((f"{where}: " if where else "") + describe(error, schema), key_of(error)) from None
+
+
+def parse_json(schema: type[M], text: str | bytes, where: str) -> M:
+    try:
+        return parse(schema, json.loads(text), where)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{where} is truncated or corrupt: {error}") from None
+
+
+def key_of(error: ValidationError) -> str:
+    return ".".join(map(str, error.errors()[0]["loc"]))
 
 
 def describe(error: ValidationError, schema: type[BaseModel]) -> str:
-    problem = error.errors()[0]
-    key = ".".join(map(str, problem["loc"]))
+    problem, key = error.errors()[0], key_of(error)
     if problem["type"] == "extra_forbidden":
         return f"unknown setting {key!r}{suggestion(key, _dotted_keys(schema))}"
     if problem["type"] == "missing":

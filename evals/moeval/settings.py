@@ -1,13 +1,11 @@
 """Nested settings, as they come from YAML files and `--set KEY=VALUE`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
-
 from moeval.errors import BadInput
-from moeval.files import read_yaml
+from moeval.yamlfile import load_yaml, plain, read_yaml
 
 Settings = dict[str, Any]
 
@@ -35,11 +33,33 @@ def flatten(settings: Mapping[str, Any]) -> Settings:
     return flat
 
 
+class FileSettings(Settings):
+    """Settings that know which line each came from."""
+
+    def __init__(self, content: Any, path: Path) -> None:
+        super().__init__(merge(plain(content)))
+        self.path = path
+        self.lines = dict(_lines(content))
+
+    def locate(self, key: str) -> str | None:
+        """The file and line of `key`, which may name a whole section, or an entry of a list."""
+        parts = key.split(".")
+        found = self.lines.get(key) or (parts[-1].isdecimal() and self.lines.get(".".join(parts[:-1])))
+        return f"{self.path}:{found}" if found else None
+
+
+def _lines(content: Any, prefix: str = "") -> Iterator[tuple[str, int]]:
+    for key, place in (content.lc.data or {}).items():
+        yield f"{prefix}{key}", place[0] + 1
+        if isinstance(content[key], Mapping):
+            yield from _lines(content[key], f"{prefix}{key}.")
+
+
 def from_file(path: Path) -> Settings:
     content = read_yaml(path)
     if not isinstance(content, Mapping):
         raise BadInput(f"{path}: expected `key: value` settings")
-    return merge(content)
+    return FileSettings(content, path)
 
 
 def from_assignments(assignments: Iterable[str]) -> Settings:
@@ -49,7 +69,7 @@ def from_assignments(assignments: Iterable[str]) -> Settings:
         if not equals or not key.strip() or not text.strip():
             raise BadInput(f"--set takes KEY=VALUE, not {assignment!r}")
         try:
-            layers.append({key.strip(): YAML(typ="safe").load(text)})
-        except YAMLError:
+            layers.append({key.strip(): plain(load_yaml(text, key))})
+        except BadInput:
             raise BadInput(f"--set {key}: {text!r} is not a YAML value; put text in double quotes") from None
     return merge(*layers)

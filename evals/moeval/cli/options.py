@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import pkgutil
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,15 +13,15 @@ from typer import Argument, Option
 from moeval import canary, settings
 from moeval.case import DEFAULT_REFERENCES, Case, data_from_environment, no_reference_from_environment
 from moeval.engines.protocol import Engine
-from moeval.engines.specs import Stack, Transformers
-from moeval.errors import BadInput, suggestion
+from moeval.engines.specs import LmEval, Server, Stack, Transformers
+from moeval.errors import BadInput, first_line, suggestion
 from moeval.models import Model
 from moeval.tasks.spec import Task
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Command = Callable[..., None]
 
-_ENGINES: dict[str, Callable[..., Engine]] = {"stack": Stack, "transformers": Transformers}
+_ENGINES: dict[str, Callable[..., Engine]] = {kind.name: kind for kind in (Stack, Transformers, Server, LmEval)}
 
 
 def build_case(
@@ -27,7 +29,8 @@ def build_case(
     task: Annotated[list[str] | None, Option(help="An lm-eval task; repeatable. Default: mmlu and gsm8k.")] = None,
     samples: Annotated[int | None, Option(help="Items a task.")] = None,
     items: Annotated[str | None, Option(help="Named items, such as gsm8k/0,mmlu_anatomy/3.")] = None,
-    engine: Annotated[str, Option(help=f"One of {', '.join(_ENGINES)}.")] = "stack",
+    engine: Annotated[str, Option(help=f"One of {', '.join(_ENGINES)}, or pkg.mod:Class.")] = "stack",
+    url: Annotated[str | None, Option(help="Where --engine server finds a running server.")] = None,
     config: Annotated[Path | None, Option(help="A YAML file of engine and task settings.")] = None,
     assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting.")] = None,
     path: Annotated[Path | None, Option(help="The checkpoint, where MODEL is only its name.")] = None,
@@ -39,11 +42,11 @@ def build_case(
     extra_acc_spec: Annotated[str | None, Option(help="Selects rows with this extra_acc_spec.")] = None,
     fault: Annotated[str | None, Option(metavar="NAME[=STRENGTH]", help="Plant a fault in the stack.")] = None,
 ) -> Case:
-    if engine.lower() not in _ENGINES:
-        raise BadInput(f"unknown engine {engine!r}{suggestion(engine, _ENGINES)}")
+    if url is not None and engine.lower() != Server.name:
+        raise BadInput("--url goes with --engine server")
     case = Case(
         model=Model(name=model, path=path, revision=revision, tokenizer=tokenizer),
-        engine=_ENGINES[engine.lower()](),
+        engine=_engine(engine) if url is None else Server(url=url),
         tasks=_tasks(model, task or [], samples, items),
         data=data or data_from_environment(),
         references=references,
@@ -52,18 +55,21 @@ def build_case(
         fault=fault,
     )
     from_file = settings.from_file(config) if config else {}
-    return case.with_defaults(settings.merge(from_file, settings.from_assignments(assignments or [])))
+    return case.with_defaults(from_file, settings.from_assignments(assignments or []))
 
 
-def takes_case(default_engine: str = "stack") -> Callable[[Command], Command]:
+def takes_case(default_engine: str = "stack", *, needs_model: bool = True) -> Callable[[Command], Command]:
     """Replaces a command's first parameter, a Case, with the options of `build_case`."""
     shared = dict(inspect.signature(build_case).parameters)
     shared["engine"] = shared["engine"].replace(default=default_engine)
+    if not needs_model:  # then the command gets None for its case
+        shared["model"] = shared["model"].replace(default=None)
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_options(**given: Any) -> None:
-            command(build_case(**{name: given.pop(name) for name in shared}), **given)
+            described = {name: given.pop(name) for name in shared}
+            command(None if described["model"] is None else build_case(**described), **given)
 
         own = list(inspect.signature(command).parameters.values())[1:]
         parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in [*shared.values(), *own]]
@@ -72,6 +78,18 @@ def takes_case(default_engine: str = "stack") -> Callable[[Command], Command]:
         return with_options
 
     return decorate
+
+
+def _engine(name: str) -> Engine:
+    if name.lower() in _ENGINES:
+        return _ENGINES[name.lower()]()
+    if ":" not in name:
+        raise BadInput(f"unknown engine {name!r}{suggestion(name, _ENGINES)}")
+    sys.path.append(str(Path.cwd()))  # as under `python -m`, which an installed command is not
+    try:
+        return pkgutil.resolve_name(name)()
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise BadInput(f"cannot load engine {name!r}: {first_line(error)}") from None
 
 
 def _tasks(model: str, names: list[str], samples: int | None, items: str | None) -> tuple[Task, ...]:

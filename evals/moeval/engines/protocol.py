@@ -1,13 +1,16 @@
 """What the gate asks of an engine. Everything is token ids, so every engine sees the same prompts."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, Self
 
 from moeval.models import Checkpoint
 from moeval.precision import Precision
 from moeval.runs import EngineReport
+from moeval.schema import parse
+from moeval.settings import merge
 
 Tokens = tuple[int, ...]
 Advance = Callable[[int], None]  # called with the number of requests that have just finished
@@ -30,6 +33,7 @@ class Score:
     prompt: Tokens
     tokens: Tokens
     decode: bool = False
+    probe: bool = False  # each token's value counts; for a task's choices, only their sum does
 
 
 Request = Generate | Score
@@ -40,10 +44,12 @@ class Reply:
     tokens: Tokens  # the engine's own pick at each position, also for Score
     logprobs: tuple[float, ...]  # of the generated tokens, or of the scored ones
     finish_reason: Literal["stop", "length", "scored"] = "scored"
+    text: str | None = None  # in place of both tuples, from an engine that generates only text
+    unread: tuple[int, ...] = ()  # positions of a probe whose log-probability the engine did not reveal
 
 
 class Session(Protocol):
-    """A loaded model."""
+    """A loaded model. One that cannot score probes on both paths lists those it can in `drift_paths`."""
 
     max_length: int
 
@@ -53,15 +59,26 @@ class Session(Protocol):
 
 
 class Engine(Protocol):
-    """A picklable description of an engine."""
+    """A picklable description of an engine. A subclass need only define `open`."""
 
-    name: str
+    name: str = "custom"
     settings: dict[str, Any]
 
-    def with_defaults(self, defaults: Mapping[str, Any]) -> "Engine": ...
+    def __init__(self, **settings: Any) -> None:
+        self.settings = merge(settings)
 
-    def precision(self, checkpoint: Checkpoint) -> Precision: ...
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in self.settings.items())})"
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        return type(self)(**merge(defaults, self.settings))
+
+    def precision(self, checkpoint: Checkpoint) -> Precision:
+        """As the settings declare it. `dtype` defaults to the checkpoint's."""
+        declared = parse(Precision, {k: v for k, v in self.settings.items() if k in Precision.model_fields}, self.name)
+        return declared.model_copy(update={"dtype": checkpoint.dtype}) if declared.dtype == "auto" else declared
+
+    @abstractmethod
     def open(
         self, checkpoint: Checkpoint, *, strict: bool, fault: str | None = None
     ) -> AbstractContextManager[Session]:

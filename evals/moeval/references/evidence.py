@@ -3,34 +3,47 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import NonNegativeFloat, model_validator
+from pydantic import Field, NonNegativeFloat, model_validator
 
 from moeval.references.rows import Row
-from moeval.runs import EngineReport, Item, Provenance
+from moeval.runs import EngineReport, Item, Provenance, Share
 from moeval.schema import Frozen, refuse_newer_format
 from moeval.tasks.subsets import split_id
 
 DIGEST_LENGTH = 8
+Digest = Annotated[str, Field(min_length=DIGEST_LENGTH)]  # an empty one would match every prompt
 
 
 class Columns(Frozen):
     """One leaf task's items."""
 
     rows: list[int]
-    scores: list[float]
-    digests: list[str]
+    scores: list[Share]
+    digests: list[Digest]
+
+    @model_validator(mode="after")
+    def _aligned(self) -> "Columns":
+        if not len(self.rows) == len(set(self.rows)) == len(self.scores) == len(self.digests):
+            raise ValueError("corrupt: its columns differ in length, or a row is listed twice")
+        return self
 
 
 class Probe(Frozen):
     id: str
-    digest: str
+    digest: Digest
     tokens: list[int]
     logprobs: list[float]
     rivals: list[list[int]]  # the runners-up at each position, best first
     rival_gaps: list[list[float]]  # how many nats each lies below the chosen token
     healthy: NonNegativeFloat  # mean absolute change under healthy implementations
+
+    @model_validator(mode="after")
+    def _aligned(self) -> "Probe":
+        if not 0 < len(self.tokens) == len(self.logprobs) == len(self.rivals) == len(self.rival_gaps):
+            raise ValueError("corrupt: its columns are empty or differ in length")
+        return self
 
 
 class Coverage(Frozen):
@@ -46,7 +59,7 @@ class Probes(Frozen):
     healthy_from: list[str]
     healthy_p99: NonNegativeFloat
     coverage: Coverage | None
-    probes: list[Probe]
+    probes: Annotated[list[Probe], Field(min_length=2)]
 
 
 class Stored(NamedTuple):
@@ -58,7 +71,7 @@ class Evidence(Frozen):
     format: Literal[1] = 1
     engine: EngineReport
     provenance: Provenance
-    items: dict[str, Columns]
+    items: Annotated[dict[str, Columns], Field(min_length=1)]
     drift: Probes | None
 
     @model_validator(mode="before")
@@ -81,6 +94,7 @@ class Reference:
     location: str  # file and line
     evidence: Evidence | None = None
     answers: dict[str, str] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
 
     @property
     def probes(self) -> list[Probe]:

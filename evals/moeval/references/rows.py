@@ -1,16 +1,19 @@
 """A reference row: TensorRT-LLM's fields, and ours under `moeval`."""
 
+import difflib
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
+from moeval.errors import BadInput
 from moeval.precision import Algorithm, Dtype, Precision
-from moeval.schema import Frozen, refuse_newer_format
+from moeval.schema import Frozen, parse, refuse_newer_format
 from moeval.tasks.spec import Protocol
 
 Probability = Annotated[float, Field(gt=0, le=0.5)]
 Points = Annotated[float, Field(ge=0, le=100)]
 Source = Literal["transformers", "self-recorded", "published"]
+_TYPO_LIKENESS = 0.8
 
 
 class Origin(Frozen):
@@ -69,6 +72,18 @@ class Row(Frozen):
             if value is not None and 0 < value <= 1:
                 raise ValueError(f"{name} {value} looks like a fraction, but scores run from 0 to 100")
         return self
+
+
+def parse_row(entry: Any, where: str) -> tuple[Row, list[str]]:
+    """The row, and warnings. A key of another tool's is ignored; a mistyped one of ours would change the gate."""
+    if not isinstance(entry, dict):
+        raise BadInput(f"{where}: expected a row such as `- accuracy: 90.1`")
+    unknown = [str(key) for key in entry if key not in Row.model_fields]
+    for key in unknown:
+        if close := difflib.get_close_matches(key.lower(), Row.model_fields, n=1, cutoff=_TYPO_LIKENESS):
+            raise BadInput(f"{where}: unknown key {key!r}; did you mean {close[0]!r}?")
+    row = parse(Row, {key: value for key, value in entry.items() if key in Row.model_fields}, where)
+    return row, [f"{where}: unknown key {key!r} is ignored" for key in unknown]
 
 
 class Key(Frozen):

@@ -7,22 +7,25 @@ from dataclasses import replace
 from typing import Any
 
 from moeval.case import DEFAULT_REFERENCES, Case
+from moeval.engines.protocol import Engine
 from moeval.engines.specs import Transformers
+from moeval.models import FP8_BLOCK_SCALES
+from moeval.precision import Precision
 from moeval.settings import flatten
 from moeval.tasks.spec import TASK_SETTINGS
-from moeval.verdict.results import Outcome, TaskResult
+from moeval.verdict.results import CHECKS, Outcome, TaskResult
 
 _ITEMS_RERUN = 10
 
 
 def command(verb: str, case: Case, *extra: str) -> str:
     """Task settings are taken from the case's first task, since the command line gives all tasks the same."""
-    first, model = case.tasks[0], case.model
+    first, model, engine = case.tasks[0], case.model, _engine_name(case.engine)
     words = ["moeval", verb, model.name, *(word for task in case.tasks for word in ("--task", task.name))]
     options: dict[str, Any] = {
         "--samples": first.samples,
         "--items": ",".join(item for task in case.tasks for item in task.items or ()),
-        "--engine": None if case.engine.name == ("transformers" if verb == "refresh" else "stack") else case.engine.name,
+        "--engine": None if engine == ("transformers" if verb == "refresh" else "stack") else engine,
         "--path": model.path,
         "--revision": model.revision,
         "--tokenizer": model.tokenizer,
@@ -30,9 +33,12 @@ def command(verb: str, case: Case, *extra: str) -> str:
         "--references": None if case.references.resolve() == DEFAULT_REFERENCES.resolve() else case.references,
         "--extra-acc-spec": case.extra_acc_spec,
         "--fault": case.fault,
+        "--checks": ",".join(case.checks) if verb == "check" and set(case.checks) != set(CHECKS) else None,
     }
     words += [word for option, value in options.items() if value for word in (option, str(value))]
-    settings = flatten(case.engine.settings) | first.model_dump(mode="json", include=set(TASK_SETTINGS), exclude_unset=True)
+    settings = flatten(case.engine.settings) | first.model_dump(
+        mode="json", include=set(TASK_SETTINGS), exclude_unset=True
+    )
     words += [word for key, value in settings.items() for word in ("--set", f"{key}={_yaml(value)}")]
     return shlex.join([*words, *extra])
 
@@ -41,9 +47,8 @@ def after(case: Case, result: TaskResult) -> list[str]:
     """What to type next, given the result of a case's only task."""
     [task] = case.tasks
     if result.outcome is Outcome.NOT_COMPARABLE or result.reference is None:
-        precision = {key: value for key, value in case.engine.settings.items() if key in ("dtype", "quant_algo")}
         whole = task.model_copy(update={"items": None})
-        return [command("refresh", replace(case, engine=Transformers(**precision), tasks=(whole,), fault=None))]
+        return [command("refresh", replace(case, engine=_recorder(case.engine), tasks=(whole,), fault=None))]
     if result.outcome is not Outcome.REGRESSION:
         return []
     found = []
@@ -56,6 +61,22 @@ def after(case: Case, result: TaskResult) -> list[str]:
     return found or [command("check", case)]
 
 
+def _recorder(engine: Engine) -> Engine:
+    """transformers, unless it cannot run the declared precision: its row would then never match."""
+    declared = {key: value for key, value in engine.settings.items() if key in Precision.model_fields}
+    precision = Precision(**declared)
+    if precision.kv_cache_quant_algo or precision.spec_dec_algo or precision.quant_algo not in (None, FP8_BLOCK_SCALES):
+        return engine
+    return Transformers(**{key: declared[key] for key in ("dtype", "quant_algo") if key in declared})
+
+
+def _engine_name(engine: Engine) -> str:
+    kind = type(engine)
+    return engine.name if kind.__module__ == Transformers.__module__ else f"{kind.__module__}:{kind.__qualname__}"
+
+
 def _yaml(value: Any) -> str:
     plain = isinstance(value, str) and re.fullmatch(r"[A-Za-z/][\w./-]*(:\w+)?", value)
-    return value if plain and value.lower() not in ("true", "false", "null") else json.dumps(value, separators=(",", ":"))
+    return (
+        value if plain and value.lower() not in ("true", "false", "null") else json.dumps(value, separators=(",", ":"))
+    )

@@ -4,7 +4,16 @@ from collections.abc import Iterator, Sequence
 
 from moeval.references.evidence import Coverage
 from moeval.runs import EngineReport, Run
-from moeval.verdict.results import Change, DriftFinding, Finding, Outcome, PairedFinding, Result, TaskResult
+from moeval.verdict.results import (
+    Change,
+    DriftFinding,
+    Finding,
+    Outcome,
+    PairedFinding,
+    Result,
+    ScoreFinding,
+    TaskResult,
+)
 
 _IDS_SHOWN, _CHANGES_SHOWN, _ANSWER_SHOWN = 5, 2, 200
 
@@ -41,13 +50,10 @@ def task_lines(name: str, task: TaskResult) -> Iterator[str]:
     if task.measured is not None and task.interval:
         heading += f", {task.measured:.2f} on {task.items} items (95%: {task.interval[0]:.1f} to {task.interval[1]:.1f})"
     yield heading + _remarks(task.metrics, task.cut_off)
-    if score := task.score:
-        yield _row("score", score) + (
-            f"reference {score.reference:.2f}, measured {task.measured:.2f}, threshold {score.threshold:.2f}; "
-            f"sees a drop of {score.smallest_drop:.1f}"
-        )
+    if task.score and task.measured is not None:
+        yield from score_lines(task.score, task.measured)
     if task.paired:
-        yield from _paired(task.paired)
+        yield from paired_lines(task.paired)
         by_item = len(task.changes) == task.items
         if by_item or task.outcome is Outcome.REGRESSION:
             lost = [change for change in task.changes if change.id in task.paired.lost and change.new_text]
@@ -89,7 +95,14 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:_IDS_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
-def _paired(finding: PairedFinding) -> Iterator[str]:
+def score_lines(score: ScoreFinding, measured: float) -> Iterator[str]:
+    yield _row("score", score) + (
+        f"reference {score.reference:.2f}, measured {measured:.2f}, threshold {score.threshold:.2f}; "
+        f"sees a drop of {score.smallest_drop:.1f}"
+    )
+
+
+def paired_lines(finding: PairedFinding) -> Iterator[str]:
     low, high = finding.interval
     sees = f"sees a drop of {finding.smallest_drop:.1f}" if finding.smallest_drop else "too few items for the test"
     yield _row("paired", finding) + (

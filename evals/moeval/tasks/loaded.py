@@ -64,6 +64,7 @@ class LoadedTask:
             system_prompt=task.system_prompt,
             add_bos_token=task.add_bos_token,
             max_gen_toks=self._generation(first)["max_gen_toks"] if first.OUTPUT_TYPE == "generate_until" else None,
+            think_end_token=task.think_end_token if first.OUTPUT_TYPE == "generate_until" else None,
             metric=task.metric,
         )
 
@@ -90,6 +91,9 @@ class LoadedTask:
 
     def metric_of(self, leaf: Any) -> str:
         return self.task.metric.partition(",")[0] if self.task.metric else next(iter(leaf.aggregation()))
+
+    def stops(self, leaf: Any) -> tuple[str, ...]:
+        return tuple(filter(None, self._generation(leaf)["until"]))
 
     def _refuse_unsupported(self, leaf: Any) -> None:
         where, metric = f"task {self.name!r}", self.metric_of(leaf)
@@ -155,7 +159,8 @@ class LoadedTask:
         if leaf.OUTPUT_TYPE == "generate_until":
             settings = self._generation(leaf)
             [prompt] = self.encoder.encode([instances[0].arguments[0]])
-            return [Generate(prompt, settings["max_gen_toks"], tuple(filter(None, settings["until"])))]
+            # Thinking is full of stop strings, so for a reasoning model they are applied in scoring alone.
+            return [Generate(prompt, settings["max_gen_toks"], () if self.task.think_end_token else self.stops(leaf))]
         requests: list[Request] = []
         for context, group in itertools.groupby(instances, lambda instance: instance.arguments[0]):
             prompt, choices = self.encoder.encode_choices(context, [instance.arguments[1] for instance in group])

@@ -2,20 +2,30 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 from lm_eval.models.utils import postprocess_generated_text
 
-from moeval.engines.protocol import Generate, Reply, Request
-from moeval.errors import BadInput
-from moeval.runs import Item
+from moeval.engines.protocol import Generate, Reply, Score
+from moeval.errors import BadInput, EngineError
+from moeval.runs import Item, values_of
 from moeval.tasks.loaded import LoadedTask, Question
 from moeval.tasks.subsets import split_id
 
 
 def score_item(task: LoadedTask, question: Question, replies: Sequence[Reply]) -> Item:
     leaf = task.leaves[split_id(question.id)[0]]
-    responses = [_response(task, *pair) for pair in zip(question.requests, replies, strict=True)]
+    generated = isinstance(question.requests[0], Generate)
+    responses: list[Any]
+    if generated:
+        text, finish_reason, answered = _answer(task, leaf, replies[0])
+        responses = [text]
+    else:
+        scored = [request.tokens for request in question.requests if isinstance(request, Score)]
+        responses = [(sum(r.logprobs), r.tokens == tokens) for r, tokens in zip(replies, scored, strict=True)]
+        # A server listed none of the choices, so they tie, and the first must not win by its place.
+        answered = any(reply.finish_reason != "length" for reply in replies)
+        finish_reason = "scored" if answered else "length"
     for instance, response in zip(question.instances, responses, strict=True):
         instance.resps = [response]
     metrics = {}
@@ -24,20 +34,18 @@ def score_item(task: LoadedTask, question: Question, replies: Sequence[Reply]) -
         filtered = [instance.filtered_resps[ensemble.name] for instance in question.instances]
         for metric, value in leaf.process_results(question.instances[0].doc, filtered).items():
             if leaf.aggregation().get(metric) is leaf.aggregation()[task.metric_of(leaf)]:
-                metrics[f"{metric},{ensemble.name}"] = float(value)
-    # With no filter named, the score is the mean over filters: strict and flexible match, for GSM8K.
+                metrics[f"{metric},{ensemble.name}"] = float(value) if answered else 0.0
     chosen = task.task.metric or task.metric_of(leaf)
-    score = fmean(value for name, value in metrics.items() if chosen in (name, name.partition(",")[0]))
+    score = fmean(values_of(metrics, chosen))
     if not 0 <= score <= 1:
         raise BadInput(f"task {task.name!r}: metric {chosen!r} gave {score} on {question.id}, outside 0 to 1")
-    generated = isinstance(responses[0], str)
     return Item(
         id=question.id,
         prompt_hash=question.prompt_hash,
         tokens_hash=question.tokens_hash,
         score=score,
         metrics=metrics,
-        finish_reason=replies[0].finish_reason,
+        finish_reason=finish_reason,
         text=responses[0] if generated else None,
         choices=None if generated else [likelihood for likelihood, _ in responses],
     )
@@ -52,8 +60,35 @@ def chance(task: LoadedTask, question: Question) -> float:
     return 1 / len(choices) if isinstance(choices, list) else 0.0
 
 
-def _response(task: LoadedTask, request: Request, reply: Reply) -> Any:
-    if isinstance(request, Generate):
-        text = task.encoder.tokenizer.decode(list(reply.tokens), skip_special_tokens=True)
-        return postprocess_generated_text(text, list(request.stop), None)
-    return sum(reply.logprobs), reply.tokens == request.tokens
+def refuse_lost_marker(task: LoadedTask, texts: Sequence[str]) -> None:
+    """An engine that strips special tokens from its text would make every answer look unfinished."""
+    marker = task.protocol.think_end_token
+    if marker and texts and _without_special(task, marker) != marker and not any(marker in text for text in texts):
+        raise EngineError(
+            f"no answer holds {marker!r}, which has a special token in it: the engine strips those from its text "
+            "(start llama-server with --special), or max_gen_toks is too low"
+        )
+
+
+def _answer(task: LoadedTask, leaf: Any, reply: Reply) -> tuple[str, Literal["stop", "length", "scored"], bool]:
+    """The text to score, why it ended, and whether it is an answer at all: unfinished reasoning is not."""
+    marker = task.protocol.think_end_token
+    text = reply.text
+    if text is None:
+        text = task.encoder.tokenizer.decode(list(reply.tokens), skip_special_tokens=marker is None)
+    if marker:
+        _, closed, after = text.partition(marker)
+        if not closed:
+            return text, "length", False
+        text = after.lstrip()
+    if marker or reply.text is not None:
+        text = _without_special(task, text)
+    answer = postprocess_generated_text(text, list(task.stops(leaf)), None)
+    return answer, reply.finish_reason if answer == text else "stop", True
+
+
+def _without_special(task: LoadedTask, text: str) -> str:
+    for token in task.encoder.tokenizer.added_tokens_decoder.values():
+        if token.special:
+            text = text.replace(token.content, "")
+    return text

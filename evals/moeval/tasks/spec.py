@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, ValidationError, model_validator
 
-from moeval.errors import BadInput
-from moeval.schema import Frozen, describe
+from moeval.errors import BadSetting
+from moeval.schema import Frozen, describe, key_of
 
 Style = Literal["lm-eval", "trtllm"]
 ItemId = Annotated[str, StringConstraints(pattern=r"^[^/\s]+/(0|[1-9]\d*)$")]
@@ -24,6 +24,7 @@ class Protocol(Frozen):
     system_prompt: str | None = None
     add_bos_token: bool | None = None
     max_gen_toks: int | None = None
+    think_end_token: str | None = None
     metric: str | None = None
 
 
@@ -41,6 +42,7 @@ class Task(Frozen):
     system_prompt: str | None = None
     add_bos_token: bool | None = None
     max_gen_toks: PositiveInt | None = None
+    think_end_token: Annotated[str, StringConstraints(min_length=1)] | None = None
     include_path: Path | None = None
 
     def __init__(self, name: str, **settings: Any) -> None:
@@ -48,7 +50,7 @@ class Task(Frozen):
         try:
             super().__init__(name=name, **settings)  # type: ignore[call-arg]
         except ValidationError as error:
-            raise BadInput(f"task {name!r}: {describe(error, Task)}") from None
+            raise BadSetting(f"task {name!r}: {describe(error, Task)}", key_of(error)) from None
 
     @model_validator(mode="after")
     def _consistent(self) -> "Task":

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import stats
 
 from moeval.references.evidence import Probe, Probes
-from moeval.runs import Path, Reading
+from moeval.runs import UNKNOWN, Path, Reading
 from moeval.verdict.results import DriftFinding, MovedToken
 
 FLOOR = 1e-4  # nats; below it, a distance is float32 rounding
@@ -16,14 +16,32 @@ POWER = 0.8
 TAIL_MULTIPLE = 30  # of the healthy 99th percentile
 TAIL_FLOOR = 1.0  # nats
 TAIL_PROBES = 2
+LEAST_COMPARED = 0.75  # of the probes' tokens
 _TOKENS_SHOWN, _CONTEXT_SHOWN = 3, 8
+
+
+def unreadable(stored: Probes, readings: Sequence[Reading], path: Path) -> str | None:
+    """Why these readings are too few to judge, if they are."""
+    by_id = {reading.id: reading for reading in readings if reading.path == path}
+    compared = total = 0
+    for probe in stored.probes:
+        reading, count = by_id.get(probe.id), len(probe.tokens)
+        if reading is None or not len(reading.logprobs) == len(reading.picks) == count > len(reading.unread):
+            return f"the run lacks the {path} reading of probe {probe.id}"
+        compared, total = compared + count - len(reading.unread), total + count
+    if compared < LEAST_COMPARED * total:
+        return f"only {compared} of {total} probe tokens could be compared in {path}; {LEAST_COMPARED:.0%} are needed"
+    return None
 
 
 def check_drift(stored: Probes, readings: Sequence[Reading], path: Path, multiple: float) -> DriftFinding:
     by_id = {reading.id: reading for reading in readings if reading.path == path}
     pairs = [(probe, by_id[probe.id]) for probe in stored.probes]
     changes = [np.abs(np.subtract(reading.logprobs, probe.logprobs)) for probe, reading in pairs]
-    distances = np.array([change.mean() for change in changes])
+    for change, (_, reading) in zip(changes, pairs, strict=True):
+        change[reading.unread] = 0
+    compared = np.array([len(reading.logprobs) - len(reading.unread) for _, reading in pairs])
+    distances = np.array([change.sum() for change in changes]) / compared
     healthy = np.array([probe.healthy for probe in stored.probes])
 
     log_ratios = np.log(np.maximum(distances, FLOOR) / np.maximum(healthy, FLOOR))
@@ -41,6 +59,7 @@ def check_drift(stored: Probes, readings: Sequence[Reading], path: Path, multipl
         failed=lower_bound > multiple or len(tail) >= TAIL_PROBES,
         path=path,
         probes=len(pairs),
+        unread=sum(len(reading.unread) for _, reading in pairs),
         distance=distances.mean(),
         healthy=healthy.mean(),
         ratio=math.exp(log_ratios.mean()),
@@ -56,7 +75,7 @@ def check_drift(stored: Probes, readings: Sequence[Reading], path: Path, multipl
 def _rejections(probe: Probe, reading: Reading) -> list[float]:
     """How far below its own token the reference puts each pick. An unlisted pick is at least as far as the last."""
     return [
-        0.0 if pick == token or not rivals else gaps[rivals.index(pick) if pick in rivals else -1]
+        0.0 if pick in (token, UNKNOWN) or not rivals else gaps[rivals.index(pick) if pick in rivals else -1]
         for pick, token, rivals, gaps in zip(reading.picks, probe.tokens, probe.rivals, probe.rival_gaps, strict=True)
     ]
 
@@ -69,5 +88,5 @@ def _moved_token(probe: Probe, reading: Reading, position: int) -> MovedToken:
         tokens=probe.tokens[max(0, position - _CONTEXT_SHOWN) : position + 1],
         reference=probe.logprobs[position],
         measured=reading.logprobs[position],
-        rejected_pick=None if pick == probe.tokens[position] else pick,
+        rejected_pick=None if pick in (probe.tokens[position], UNKNOWN) else pick,
     )

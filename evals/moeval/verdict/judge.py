@@ -5,10 +5,11 @@ from statistics import fmean
 from typing import Any
 
 from moeval.references.evidence import Evidence, Reference
-from moeval.runs import TaskRun
+from moeval.runs import PATHS, TaskRun
+from moeval.tasks.subsets import split_id
 from moeval.verdict import paired
-from moeval.verdict.drift import check_drift
-from moeval.verdict.results import CHECKS, Change, Check, Finding, Outcome, TaskResult
+from moeval.verdict.drift import check_drift, unreadable
+from moeval.verdict.results import CHECKS, Change, Check, DriftFinding, Finding, Outcome, TaskResult
 from moeval.verdict.score import check_score, wilson_interval
 
 
@@ -18,7 +19,7 @@ def worst(outcomes: Iterable[Outcome]) -> Outcome:
 
 def incomparable(hashes: Mapping[str, str], probe_hashes: Mapping[str, str], evidence: Evidence) -> str | None:
     """Why prompts with these token hashes cannot be judged against `evidence`, if they cannot."""
-    if unknown := [item for item in hashes if item not in evidence.by_id]:
+    if unknown := sorted(item for item in hashes if item not in evidence.by_id):
         return (
             f"the reference holds {len(evidence.by_id)} items and lacks {len(unknown)} of the {len(hashes)} asked for, "
             f"such as {unknown[0]}"
@@ -28,7 +29,7 @@ def incomparable(hashes: Mapping[str, str], probe_hashes: Mapping[str, str], evi
         differing += [p.id for p in evidence.drift.probes if not probe_hashes[p.id].startswith(p.digest)]
     if differing:
         return (
-            f"{len(set(differing))} prompts have other tokens than the reference's, such as {differing[0]}: "
+            f"{len(set(differing))} prompts have other tokens than the reference's, such as {min(differing)}: "
             "the data, tokenizer, chat template or lm-eval's wording changed"
         )
     return None
@@ -51,21 +52,24 @@ def judge(
     if evidence and (reason := incomparable({item.id: item.tokens_hash for item in run.items}, {}, evidence)):
         return TaskResult(outcome=Outcome.NOT_COMPARABLE, notes=[reason], **fields)
 
-    if run.score is not None and "score" in checks and not (by_item and evidence):
+    if run.score is not None and "score" in checks and not (by_item and evidence and "paired" in checks):
         fields["score"] = check_score(run.score, len(run.items), _expected(run, reference), row, run.chance)
     if run.items and evidence and "paired" in checks:
         fields |= _pair(run, reference, evidence, paired.ALPHA / tasks_in_case, by_item)
     if evidence and evidence.drift and row.moeval and "drift" in checks:
-        multiple = row.moeval.drift_multiple
-        fields["drift"] = [check_drift(evidence.drift, run.readings, path, multiple) for path in ("prefill", "decode")]
+        paths = [path for path in PATHS if any(reading.path == path for reading in run.readings)] or list(PATHS)
+        if reasons := [reason for path in paths if (reason := unreadable(evidence.drift, run.readings, path))]:
+            return TaskResult(outcome=Outcome.ERROR, notes=reasons, **fields)
+        fields["drift"] = [check_drift(evidence.drift, run.readings, path, row.moeval.drift_multiple) for path in paths]
         fields["coverage"] = evidence.drift.coverage
 
     findings: list[Finding] = [*filter(None, map(fields.get, ("score", "paired"))), *fields.get("drift", [])]
-    if any(finding.failed for finding in findings):
-        outcome = Outcome.REGRESSION
-    else:
-        outcome = Outcome.PASS if any(finding.could_fail for finding in findings) else Outcome.MEASURED
-    return TaskResult(outcome=outcome, notes=_notes(reference, outcome), **fields)
+    outcome = Outcome.of(findings)
+    notes = [*_row_notes(reference), *_drift_notes(fields.get("drift", []))]
+    if outcome is Outcome.MEASURED:
+        why = "a model that guesses would pass this reference too" if findings else "the row supports none of them"
+        notes.append(f"no check could have failed: {why}")
+    return TaskResult(outcome=outcome, notes=notes, **fields)
 
 
 def _measurement(run: TaskRun) -> dict[str, Any]:
@@ -112,14 +116,14 @@ def _pair(run: TaskRun, reference: Reference, evidence: Evidence, alpha: float, 
             old_text=reference.answers.get(item.id),
             new_text=item.text,
         )
-        for item in run.items
+        for item in sorted(run.items, key=lambda item: split_id(item.id))
         if by_item or item.score != evidence.by_id[item.id].score
     ]
     return {"paired": finding, "changes": changes}
 
 
-def _notes(reference: Reference, outcome: Outcome) -> list[str]:
-    origin, notes = reference.row.moeval, []
+def _row_notes(reference: Reference) -> list[str]:
+    origin, notes = reference.row.moeval, list(reference.warnings)
     if origin is None:
         notes.append("the row is a bare number: it matches any protocol and gates the score only")
     elif origin.source == "published":
@@ -130,6 +134,20 @@ def _notes(reference: Reference, outcome: Outcome) -> list[str]:
         notes.append("the row has no drift probes")
     if edit := _edit(reference):
         notes.append(f"the row's accuracy has been edited, to {edit:+.2f} points from what its evidence holds")
-    if outcome is Outcome.MEASURED:
-        notes.append("no check could have failed: a model that guesses would pass this reference too")
+    return notes
+
+
+def _drift_notes(findings: list[DriftFinding]) -> list[str]:
+    notes = []
+    if len(findings) == 1:
+        [missing] = set(PATHS) - {findings[0].path}
+        notes.append(f"drift was not checked in {missing}: the engine gives no log-probabilities there")
+    for finding in findings:
+        if finding.unread:
+            notes.append(f"{finding.unread} probe tokens could not be compared in {finding.path}")
+        if finding.tail_probes and not finding.failed:
+            notes.append(
+                f"in {finding.path}, {finding.tail_probes[0]} holds a token that moved over {finding.tail_limit:.1f} "
+                "nats; a second such probe would fail the check"
+            )
     return notes

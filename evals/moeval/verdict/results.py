@@ -1,5 +1,6 @@
 """What a verdict says. The result file is these records as JSON."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any, Literal
 
@@ -23,6 +24,15 @@ class Outcome(StrEnum):
     NOT_COMPARABLE = "NOT COMPARABLE"
     REGRESSION = "REGRESSION"
     ERROR = "ERROR"
+
+    @staticmethod
+    def of(findings: "Sequence[Finding]") -> "Outcome":
+        if any(finding.failed for finding in findings):
+            return Outcome.REGRESSION
+        return Outcome.PASS if any(finding.could_fail for finding in findings) else Outcome.MEASURED
+
+
+EXIT_STATUS = {Outcome.PASS: 0, Outcome.REGRESSION: 1, Outcome.MEASURED: 2, Outcome.NOT_COMPARABLE: 2, Outcome.ERROR: 3}
 
 
 class Finding(Frozen):
@@ -59,6 +69,7 @@ class MovedToken(Frozen):
 class DriftFinding(Finding):
     path: Path
     probes: int
+    unread: int = 0  # tokens whose log-probability the engine did not reveal
     distance: float
     healthy: float
     ratio: float  # geometric mean over probes
@@ -115,6 +126,4 @@ class Result(Frozen):
 
     @property
     def exit_status(self) -> int:
-        if self.outcome is Outcome.MEASURED:
-            return 0 if self.no_reference else 2
-        return {Outcome.PASS: 0, Outcome.REGRESSION: 1, Outcome.NOT_COMPARABLE: 2, Outcome.ERROR: 3}[self.outcome]
+        return 0 if self.outcome is Outcome.MEASURED and self.no_reference else EXIT_STATUS[self.outcome]

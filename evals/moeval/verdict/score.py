@@ -12,7 +12,9 @@ _z = NormalDist().inv_cdf
 def check_score(measured: float, count: int, reference: float, row: Row, chance: float) -> ScoreFinding:
     error = math.sqrt(2 * row.sigma**2 / count)
     direction = 1 if row.higher_is_better else -1
-    threshold = reference + direction * _z(row.alpha) * error if row.threshold is None else row.threshold
+    threshold = reference + direction * _z(row.alpha) * error
+    if row.threshold is not None:
+        threshold = row.threshold + (reference - row.accuracy)  # on a subset, it moves as the reference does
     margin = direction * (reference - threshold)
     return ScoreFinding(
         # The slack only absorbs summation order, for rows whose threshold equals their reference.

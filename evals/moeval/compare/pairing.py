@@ -1,0 +1,102 @@
+"""Pairs two sides item by item, and judges the second against the first."""
+
+from statistics import fmean
+from typing import Literal
+
+from moeval.compare.sides import Answers, Side
+from moeval.references.rows import Row
+from moeval.runs import Item
+from moeval.schema import Frozen
+from moeval.tasks.subsets import in_file_order
+from moeval.verdict import paired
+from moeval.verdict.results import EXIT_STATUS, Change, Outcome, PairedFinding, ScoreFinding
+from moeval.verdict.score import check_score
+
+
+class Paired(Frozen):
+    items: int
+    a: float
+    b: float
+    paired: PairedFinding
+
+
+class Comparison(Frozen):
+    format: Literal[1] = 1
+    outcome: Outcome
+    tasks: dict[str, Paired] = {}
+    overall: Paired | None = None
+    score: ScoreFinding | None = None  # over all items
+    changes: list[Change] = []
+    notes: list[str] = []
+
+    @property
+    def exit_status(self) -> int:
+        return EXIT_STATUS[self.outcome]
+
+
+def compare(a: Side, b: Side, *, common: bool = False) -> Comparison:
+    """With `common`, items that only one side holds are left out. Otherwise they are refused, as a sign of a crash."""
+    old, new = _by_id(a), _by_id(b)
+    shared = in_file_order(old.keys() & new.keys())
+    alone = {"A": in_file_order(old.keys() - new.keys()), "B": in_file_order(new.keys() - old.keys())}
+    notes = [f"only {name} holds {len(ids)} of its items, such as {ids[0]}" for name, ids in alone.items() if ids]
+    if not shared or (notes and not common):
+        advice = ["--common pairs the items that both hold"] if shared else []
+        return Comparison(outcome=Outcome.NOT_COMPARABLE, notes=notes + advice)
+    if reason := _other_protocol(a, b) or _other_prompts(a, b, [(old[item], new[item]) for item in shared]):
+        return Comparison(outcome=Outcome.NOT_COMPARABLE, notes=[reason])
+
+    held = {name: [item.id for item in task.items if item.id in new] for name, task in a.tasks.items()}
+    held = {name: ids for name, ids in held.items() if ids}
+    alpha = paired.ALPHA / (len(held) + 1 if len(held) > 1 else 1)
+    chance = fmean([a.tasks[name].chance for name in held], [len(ids) for ids in held.values()])
+
+    def pair(ids: list[str], chance: float) -> Paired:
+        before, after = ({item: side[item].score for item in ids} for side in (old, new))
+        finding = paired.check_paired(before, after, alpha, chance / 100)
+        return Paired(items=len(ids), a=100 * fmean(before.values()), b=100 * fmean(after.values()), paired=finding)
+
+    tasks = {name: pair(ids, a.tasks[name].chance) for name, ids in held.items()}
+    overall = pair(shared, chance)
+    score = check_score(overall.b, overall.items, overall.a, Row.model_construct(accuracy=overall.a), chance)
+    findings = [score, overall.paired, *(task.paired for task in tasks.values())]
+    changes = [
+        Change(id=i, old_score=old[i].score, new_score=new[i].score, old_text=old[i].text, new_text=new[i].text)
+        for i in shared
+        if old[i].score != new[i].score
+    ]
+    if (outcome := Outcome.of(findings)) is Outcome.MEASURED:
+        notes.append("no check could have failed: a model that guesses would pass against A too")
+    return Comparison(outcome=outcome, tasks=tasks, overall=overall, score=score, changes=changes, notes=notes)
+
+
+def _by_id(side: Side) -> dict[str, Item]:
+    return {item.id: item for task in side.tasks.values() for item in task.items}
+
+
+def _other_protocol(a: Side, b: Side) -> str | None:
+    for name, task in a.tasks.items():
+        ours, theirs = task.protocol, b.tasks.get(name, Answers([])).protocol
+        for setting, value in ours if ours and theirs else ():
+            if value != (other := getattr(theirs, setting)):
+                return f"{name} ran with {setting} {value!r} in A and {other!r} in B"
+    return None
+
+
+def _other_prompts(a: Side, b: Side, pairs: list[tuple[Item, Item]]) -> str | None:
+    hidden = "tokens: the tokenizer or BOS changed" if a.kind == "run" else "choices, targets or generation settings"
+    differences = {
+        "have other prompts: the shots, seed, subset, chat template or data changed": [
+            old.id for old, new in pairs if old.prompt_hash != new.prompt_hash
+        ],
+        f"have the same text and other {hidden}": [
+            old.id for old, new in pairs if a.kind == b.kind and old.tokens_hash != new.tokens_hash
+        ],
+        "were scored by other metrics or filters": [
+            old.id for old, new in pairs if a.kind == b.kind and old.metrics.keys() != new.metrics.keys()
+        ],
+    }
+    for how, items in differences.items():
+        if items:
+            return f"{len(items)} of {len(pairs)} items, such as {items[0]}, {how}"
+    return None

@@ -1,0 +1,1 @@
+"""Any server that speaks OpenAI's /v1/completions."""

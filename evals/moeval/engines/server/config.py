@@ -1,0 +1,71 @@
+"""A server's settings, and its API key."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from moeval.errors import BadInput
+from moeval.precision import Precision
+
+KEY_VARIABLE = "MOEVAL_API_KEY"
+PORT = "{port}"
+
+
+class ServerConfig(Precision):
+    url: str | None = None
+    command: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    model: str | None = None
+    tokenizer: str | None = None
+    concurrency: PositiveInt = 16
+    top_logprobs: PositiveInt = 20
+    timeout: PositiveFloat = 600
+    startup_timeout: PositiveFloat = 1800
+    retries: NonNegativeInt = 5
+    log: Path | None = None
+    extra_body: dict[str, Any] = {}
+
+    @field_validator("url")
+    @classmethod
+    def _root(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url.strip())
+        if "@" in parts.netloc or parts.query:
+            raise ValueError(f"runs record the URL, so it may hold no password or query; put a key in {KEY_VARIABLE}")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("expected http://HOST:PORT or https://HOST")
+        return parts.geturl().rstrip("/").removesuffix("/completions").removesuffix("/v1")
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _words(cls, command: Any) -> Any:
+        if isinstance(command, list | tuple):
+            return [str(word) for word in command]
+        return shlex.split(command) if isinstance(command, str) else command
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "ServerConfig":
+        if self.url and self.command:
+            raise ValueError("give url or command, not both")
+        if self.command and not any(PORT in word for word in self.command):
+            raise ValueError(f"command must hold {PORT}, which stands for the free port that it is to listen on")
+        key = api_key()
+        if any(word.partition("=")[0] == "--api-key" or word == key for word in self.command or ()):
+            raise ValueError("runs record the command, so it may hold no API key; let the server read a variable")
+        return self
+
+
+def api_key() -> str | None:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise BadInput(f"{KEY_VARIABLE} holds characters that an HTTP header cannot")
+    return key or None
+
+
+def redact(text: str) -> str:
+    """Servers quote the key in their errors and logs."""
+    return text.replace(key, f"${KEY_VARIABLE}") if (key := api_key()) else text

@@ -1,0 +1,108 @@
+"""Starts a server on a free loopback port, and ends its process group whatever happens."""
+
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import httpx
+
+from moeval.engines.server.config import PORT, redact
+from moeval.errors import BadInput, EngineError
+
+_HOST = "127.0.0.1"
+_GRACE_SECONDS = 10
+_POLL_SECONDS = 0.1
+# Its input closes when this process dies, even by SIGKILL, where no `finally` runs.
+_WATCHDOG = 'read line; kill -s KILL -- "-$0"'
+
+
+@dataclass(frozen=True)
+class Started:
+    url: str
+    log: Path
+
+
+@contextmanager
+def serve(command: Sequence[str], log: Path | None, startup_timeout: float) -> Iterator[Started]:
+    with socket.create_server((_HOST, 0)) as placeholder:
+        port = placeholder.getsockname()[1]
+    with ExitStack() as stack:
+        file = stack.enter_context(_open_log(log))
+        started = Started(f"http://{_HOST}:{port}", Path(file.name))
+        process = stack.enter_context(_running([word.replace(PORT, str(port)) for word in command], file))
+        try:
+            _wait_until_ready(process, started.url, startup_timeout)
+            yield started
+        except EngineError as error:
+            died = "" if process.poll() is None else f"; the server exited with status {process.returncode}"
+            raise EngineError(f"{error}{died}; its log is {started.log}") from None
+
+
+def _open_log(log: Path | None) -> IO[str]:
+    if log is None:
+        return tempfile.NamedTemporaryFile("w", 1, "utf-8", prefix="moeval-server-", suffix=".log", delete=False)
+    try:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        return log.open("a", 1, "utf-8")
+    except OSError as error:
+        raise BadInput(f"cannot write {log}: {error.strerror}") from None
+
+
+@contextmanager
+def _running(words: list[str], log: IO[str]) -> Iterator[subprocess.Popen[str]]:
+    try:
+        process = subprocess.Popen(
+            words,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise BadInput(f"cannot start {words[0]!r}: {error.strerror}") from None
+    copier = threading.Thread(target=_copy, args=(process.stdout, log), daemon=True)
+    copier.start()
+    try:
+        watch = ["sh", "-c", _WATCHDOG, str(process.pid)]
+        with subprocess.Popen(watch, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True):
+            try:
+                yield process
+            finally:
+                with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                    os.killpg(process.pid, signal.SIGTERM)
+                    process.wait(_GRACE_SECONDS)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        copier.join(_GRACE_SECONDS)
+
+
+def _copy(output: IO[str], log: IO[str]) -> None:
+    with output:
+        for line in output:
+            log.write(redact(line))
+
+
+def _wait_until_ready(process: subprocess.Popen[str], url: str, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    with httpx.Client(trust_env=False, timeout=min(seconds, 10)) as client:
+        while process.poll() is None:
+            with suppress(httpx.TransportError):
+                # 503 means that it is loading; 404, that it is up and has no such page.
+                if client.get(f"{url}/health").status_code < 500:
+                    return
+            if time.monotonic() > deadline:
+                raise EngineError(f"the server was not ready after {seconds:g} s (startup_timeout)")
+            time.sleep(_POLL_SECONDS)
+    raise EngineError("the server never became ready")

@@ -1,0 +1,104 @@
+"""Answers requests from a server, each by the strongest method that it offers."""
+
+import asyncio
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, cast
+
+from moeval.engines.protocol import Advance, Generate, Reply, Request, Score, share_forward_passes
+from moeval.engines.server import likelihoods
+from moeval.engines.server.client import Client
+from moeval.engines.server.config import ServerConfig, redact
+from moeval.engines.server.process import serve
+from moeval.engines.server.transport import Transport
+from moeval.errors import EngineError
+from moeval.models import Checkpoint
+from moeval.runs import EngineReport, Path
+
+
+class ServerSession:
+    max_length = sys.maxsize  # the server refuses a longer prompt itself, and its count of tokens is checked
+
+    def __init__(self, runner: asyncio.Runner, client: Client, requested: dict[str, Any], log: str | None) -> None:
+        self.runner = runner
+        self.client = client
+        self.requested = requested
+        self.log = log
+        offered: dict[Path, bool] = {"prefill": client.echoes, "decode": client.top_logprobs > 0}
+        self.drift_paths = tuple(path for path in offered if offered[path])
+
+    def report(self) -> EngineReport:
+        client = self.client
+        found = {"echo": client.echoes, "top_logprobs": client.top_logprobs, "log": self.log}
+        return EngineReport(
+            name="server",
+            device=client.transport.url,
+            requested=self.requested,
+            settings={
+                "precision": "declared",
+                "concurrency": client.config.concurrency,
+                **found,
+                "sent": client.fields,
+            },
+            counters={"completions": client.completions, "retries": client.transport.retried},
+        )
+
+    def answer(self, requests: Sequence[Request], advance: Advance) -> list[Reply]:
+        for request in requests:
+            self._refuse_impossible(request)
+        replies: dict[int, Reply] = {}
+        # Sorted, so that a server's prefix cache meets the prompts that share a prefix one after another.
+        groups = iter(sorted(share_forward_passes(requests), key=lambda group: requests[group[0]].prompt))
+
+        async def work() -> None:
+            for group in groups:
+                replies.update(zip(group, await self._answer([requests[index] for index in group]), strict=True))
+                advance(len(group))
+
+        async def together() -> None:
+            async with asyncio.TaskGroup() as workers:
+                for _ in range(self.client.config.concurrency):
+                    workers.create_task(work())
+
+        try:
+            self.runner.run(together())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return [replies[index] for index in range(len(requests))]
+
+    async def _answer(self, group: list[Request]) -> list[Reply]:
+        client, request = self.client, group[0]
+        if isinstance(request, Generate):
+            if request.ignore_eos:
+                return [await likelihoods.trace(client, request)]
+            completion = await client.complete(request.prompt, request.max_tokens, stop=request.stop)
+            return [Reply((), (), completion.choice.finish_reason, text=redact(completion.choice.text))]
+        if request.decode:
+            return [await likelihoods.by_following(client, request)]
+        if len(request.tokens) == 1:
+            return await likelihoods.one_token_choices(client, cast(list[Score], group))
+        return [await likelihoods.by_echo(client, request)]
+
+    def _refuse_impossible(self, request: Request) -> None:
+        if isinstance(request, Generate) and not request.ignore_eos:
+            return
+        if not self.client.top_logprobs:
+            raise EngineError(
+                "the server returns no log-probabilities, so it can run only tasks that generate text, "
+                "such as GSM8K, or MMLU with protocol=trtllm"
+            )
+        if isinstance(request, Score) and len(request.tokens) > 1 and not request.decode and not self.client.echoes:
+            raise EngineError("the server does not score prompts (echo), which choices of several tokens need")
+
+
+@contextmanager
+def open_server(checkpoint: Checkpoint, config: ServerConfig, requested: dict[str, Any]) -> Iterator[ServerSession]:
+    with ExitStack() as stack:
+        started = config.command and stack.enter_context(serve(config.command, config.log, config.startup_timeout))
+        runner = stack.enter_context(asyncio.Runner())
+        transport = Transport(started.url if started else str(config.url), config)
+        stack.callback(lambda: runner.run(transport.client.aclose()))
+        client = Client(transport, config, checkpoint.tokenizer)
+        runner.run(client.probe(checkpoint.model.name))
+        yield ServerSession(runner, client, requested, str(started.log) if started else None)

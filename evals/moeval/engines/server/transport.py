@@ -1,0 +1,97 @@
+"""HTTP with bounded retries, a deadline and a limit on the size of a reply."""
+
+import asyncio
+import email.utils
+import time
+from typing import Any
+
+import httpx
+import tenacity
+
+from moeval.engines.server.config import KEY_VARIABLE, ServerConfig, api_key, redact
+from moeval.errors import EngineError, first_line
+
+MAX_REPLY_BYTES = 64 * 2**20
+LONGEST_WAIT_SECONDS = 120
+_BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=30)
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+
+
+class Refused(EngineError):
+    """The server will not serve a request of this form."""
+
+
+class _Transient(EngineError):
+    def __init__(self, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class Transport:
+    def __init__(self, url: str, config: ServerConfig) -> None:
+        self.url = url
+        self.config = config
+        self.retried = 0
+        self.client = httpx.AsyncClient(
+            headers={"Authorization": f"Bearer {key}"} if (key := api_key()) else {},
+            limits=httpx.Limits(max_connections=None),
+            timeout=None,
+            trust_env=httpx.URL(url).host not in _LOOPBACK,  # a proxy cannot reach our loopback
+        )
+
+    async def call(self, path: str, body: dict[str, Any] | None = None) -> bytes:
+        """POST `body`, or GET if there is none."""
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(_Transient),
+            stop=tenacity.stop_after_attempt(self.config.retries + 1),
+            wait=self._pause,
+            reraise=True,
+        )
+        try:
+            return await retrying(self._once, self.url + path, body)
+        except _Transient as error:
+            raise EngineError(f"{error} (tried {self.config.retries + 1} times)") from None
+
+    def _pause(self, state: Any) -> float:
+        self.retried += 1
+        return max(_BACKOFF(state), state.outcome.exception().retry_after)
+
+    async def _once(self, url: str, body: dict[str, Any] | None) -> bytes:
+        content = bytearray()
+        try:
+            async with (
+                asyncio.timeout(self.config.timeout),
+                self.client.stream("POST" if body else "GET", url, json=body) as response,
+            ):
+                async for chunk in response.aiter_bytes():
+                    content += chunk
+                    if len(content) > MAX_REPLY_BYTES:
+                        raise EngineError(f"{url} sent a reply of over {MAX_REPLY_BYTES // 2**20} MB")
+        except TimeoutError:
+            raise EngineError(f"{url} did not answer within {self.config.timeout:g} s (timeout)") from None
+        except httpx.RequestError as error:
+            raise _Transient(f"no reply from {url}: {redact(first_line(error))}") from None
+        if response.status_code != 200:
+            raise _failure(response, content.decode(errors="replace"))
+        return bytes(content)
+
+
+def _failure(response: httpx.Response, text: str) -> EngineError:
+    status = response.status_code
+    message = f"{response.url} answered {status}: {' '.join(redact(text).split()):.300}"
+    if status == 429 or status >= 500:
+        seconds = _retry_after(response.headers.get("Retry-After", "0"))
+        if seconds > LONGEST_WAIT_SECONDS:
+            return EngineError(f"{message}; it asks for a wait of {seconds:.0f} s, over {LONGEST_WAIT_SECONDS}")
+        return _Transient(message, seconds)
+    if status in (401, 403):
+        return EngineError(f"{message}; set {KEY_VARIABLE} to its key")
+    return Refused(message) if status in (400, 422) else EngineError(message)
+
+
+def _retry_after(header: str) -> float:
+    """The header holds seconds or a date."""
+    if header.replace(".", "", 1).isdecimal():
+        return float(header)
+    date = email.utils.parsedate_tz(header)
+    return email.utils.mktime_tz(date) - time.time() if date else 0
