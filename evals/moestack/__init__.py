@@ -1,0 +1,1 @@
+"""A fused Mixture-of-Experts inference stack on transformers' model classes."""

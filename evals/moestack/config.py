@@ -22,6 +22,11 @@ class CudaGraphConfig(_Section):
     piecewise: bool | None = None
     piecewise_num_tokens: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] | None = None
 
+    @property
+    def asked_for(self) -> bool:
+        details = self.batch_sizes or self.piecewise or self.piecewise_num_tokens
+        return bool(details) if self.enabled is None else self.enabled
+
 
 class Transform(_Section):
     enabled: bool | None = None  # None: on where it is faster
@@ -43,7 +48,7 @@ class StackConfig(_Section):
     moe_backend: str = "auto"
     setup: str | None = None
 
-    max_batch_size: PositiveInt = 256
+    max_batch_size: PositiveInt = 512
     max_num_tokens: PositiveInt | None = None
     max_seq_len: PositiveInt | None = None
     moe_max_num_tokens: PositiveInt | None = None

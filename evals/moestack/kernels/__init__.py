@@ -1,0 +1,19 @@
+"""Triton kernels. Each has a twin of the same signature in `moestack.twins`."""
+
+from moestack.kernels.attention import paged_attention, store_kv
+from moestack.kernels.elementwise import add_rms_norm, rms_norm, rotate
+from moestack.kernels.experts import combine, expert_matmul
+from moestack.kernels.fp8 import quantize_rows
+from moestack.kernels.grouping import group_by_expert
+
+__all__ = [
+    "add_rms_norm",
+    "combine",
+    "expert_matmul",
+    "group_by_expert",
+    "paged_attention",
+    "quantize_rows",
+    "rms_norm",
+    "rotate",
+    "store_kv",
+]

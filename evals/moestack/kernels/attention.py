@@ -1,0 +1,143 @@
+"""Causal attention over a paged KV cache, for prefill and decode alike."""
+
+import torch
+import triton
+import triton.language as tl
+
+from moestack.runtime.batch import Inputs
+
+_NO_WINDOW = 2**30
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def _copy_heads(
+    source, cache, token_stride, head_stride, slot, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr
+):
+    place = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = (place < HEADS * DIM) & (slot >= 0)
+    row = source + tl.program_id(0).to(tl.int64) * token_stride
+    tl.store(
+        cache + slot * HEADS * DIM + place, tl.load(row + place // DIM * head_stride + place % DIM, inside), inside
+    )
+
+
+@triton.jit
+def _store(
+    key, value, keys, values, slots, key_token_stride, key_head_stride, value_token_stride, value_head_stride,
+    HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    slot = tl.load(slots + tl.program_id(0)).to(tl.int64)
+    _copy_heads(key, keys, key_token_stride, key_head_stride, slot, HEADS, KEY_DIM, BLOCK)
+    _copy_heads(value, values, value_token_stride, value_head_stride, slot, HEADS, VALUE_DIM, BLOCK)
+
+
+def store_kv(
+    key: torch.Tensor, value: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor
+) -> None:
+    (tokens, heads, key_dim), value_dim, block = key.shape, value.shape[2], 512
+    _store[(tokens, -(-heads * max(key_dim, value_dim) // block))](
+        key, value, keys, values, slots, *key.stride()[:2], *value.stride()[:2],
+        HEADS=heads, KEY_DIM=key_dim, VALUE_DIM=value_dim, BLOCK=block, num_warps=2,
+    )  # fmt: skip
+
+
+@triton.jit
+def _find_sequence(starts, first, count, tile, TOKENS: tl.constexpr):
+    """Sequence `first + i` owns the tiles from `its first row // TOKENS + i` on, which leaves each enough."""
+    base = tl.load(starts + first)
+    found = tl.zeros([256], tl.int32)
+    for chunk in range(0, count, 256):
+        index = chunk + tl.arange(0, 256)
+        begins = (tl.load(starts + first + index, index < count, 0) - base) // TOKENS + index
+        found += ((index < count) & (begins <= tile)).to(tl.int32)
+    owner = tl.sum(found) - 1
+    return first + owner, (tile - (tl.load(starts + first + owner) - base) // TOKENS - owner) * TOKENS
+
+
+@triton.jit(do_not_specialize=["first", "count", "table_stride", "window"])
+def _attend(
+    query, keys, values, out, sinks, starts, lengths, tables,
+    first, count, table_stride, token_stride, head_stride, scale, window,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, DECODE: tl.constexpr,
+    KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEY_LANES: tl.constexpr, VALUE_LANES: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    # A tile's rows are the query heads that share one KV head, over as many tokens as fit.
+    TOKENS: tl.constexpr = 1 if DECODE else ROWS // GROUP
+    tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    if DECODE:
+        sequence, offset = tile, 0
+    else:
+        sequence, offset = _find_sequence(starts, first, count, tile, TOKENS)
+    start = tl.load(starts + sequence)
+    new = tl.load(starts + sequence + 1) - start
+    if offset >= new:
+        return
+    past = tl.load(lengths + sequence) - new
+
+    row = tl.arange(0, ROWS)
+    token, head = offset + row // GROUP, kv_head * GROUP + row % GROUP
+    real = (row < TOKENS * GROUP) & (token < new)
+    packed = (start + token).to(tl.int64)
+    key_lane, value_lane = tl.arange(0, KEY_LANES), tl.arange(0, VALUE_LANES)
+    in_key, in_value = (key_lane < KEY_DIM)[None, :], (value_lane < VALUE_DIM)[None, :]
+    rows = query + packed * token_stride + head.to(tl.int64) * head_stride
+    q = tl.load(rows[:, None] + key_lane[None, :], real[:, None] & in_key, 0.0)
+
+    if sinks is None:
+        top, mass = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    else:
+        top, mass = tl.load(sinks + head).to(tl.float32) * _LOG2_E, tl.full([ROWS], 1.0, tl.float32)
+    total = tl.zeros([ROWS, VALUE_LANES], tl.float32)
+    end = past + tl.minimum(offset + TOKENS, new)
+    table = tables + sequence * table_stride
+    for begin in range(tl.maximum(past + offset - window + 1, 0), end, COLUMNS):
+        column = begin + tl.arange(0, COLUMNS)
+        held = tl.minimum(column, end - 1)  # never read what no token has written
+        place = (tl.load(table + held // PAGE).to(tl.int64) * PAGE + held % PAGE) * KV_HEADS + kv_head
+        k = tl.load(keys + place[:, None] * KEY_DIM + key_lane[None, :], in_key, 0.0)
+        v = tl.load(values + place[:, None] * VALUE_DIM + value_lane[None, :], in_value, 0.0)
+        age = (past + token)[:, None] - column[None, :]
+        scores = tl.dot(q, k.T, input_precision="ieee") * (scale * _LOG2_E)
+        scores = tl.where((age >= 0) & (age < window), scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        shares, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        mass = mass * shrink + tl.sum(shares, 1)
+        total = tl.dot(shares.to(v.dtype), v, total * shrink[:, None], input_precision="ieee")
+        top = new_top
+
+    result = total / tl.where(mass == 0, 1.0, mass)[:, None]  # a padding row attends to nothing
+    places = (packed * KV_HEADS * GROUP + head)[:, None] * VALUE_DIM + value_lane[None, :]
+    tl.store(out + places, result.to(out.dtype.element_ty), real[:, None] & in_value)
+
+
+def paged_attention(
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    inputs: Inputs,
+    out: torch.Tensor,
+    *,
+    scale: float,
+    window: int | None = None,
+    sinks: torch.Tensor | None = None,
+) -> None:
+    (_, page, kv_heads, key_dim), value_dim = keys.shape, values.shape[3]
+    group = query.shape[1] // kv_heads
+    key_lanes, value_lanes, least_rows = (max(16, 1 << (n - 1).bit_length()) for n in (key_dim, value_dim, group))
+    head_bytes = max(key_lanes, value_lanes) * query.itemsize
+    prefills = len(inputs.lengths) - inputs.decodes
+    for decode, first, count in ((True, 0, inputs.decodes), (False, inputs.decodes, prefills)):
+        if count == 0:
+            continue
+        rows = least_rows if decode else max(least_rows, min(64, 65536 // query.itemsize // head_bytes))
+        tiles = count if decode else (len(query) - first) // (rows // group) + count
+        _attend[(tiles * kv_heads,)](
+            query, keys, values, out, sinks, inputs.starts, inputs.lengths, inputs.block_tables,
+            first, count, inputs.block_tables.stride(0), *query.stride()[:2], scale, window or _NO_WINDOW,
+            KV_HEADS=kv_heads, GROUP=group, PAGE=page, DECODE=decode,
+            KEY_DIM=key_dim, VALUE_DIM=value_dim, KEY_LANES=key_lanes, VALUE_LANES=value_lanes,
+            ROWS=rows, COLUMNS=max(16, min(64, 16384 // head_bytes)),
+            num_warps=8 if value_lanes > 256 else 4, num_stages=3 if head_bytes <= 1024 else 1,
+        )  # fmt: skip

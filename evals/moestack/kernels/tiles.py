@@ -1,0 +1,59 @@
+"""Tile sizes for the experts' matrix products. They come from a table: a run never autotunes."""
+
+import functools
+import json
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from moestack.moe.weights import BLOCK
+
+TABLE = Path(__file__).with_name("hopper_tiles.json")  # written by benchmarks/tune_tiles.py
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    swap: bool
+
+
+class Problem(NamedTuple):
+    itemsize: int
+    gated: bool
+    rows: float  # of an average expert
+    units: int
+    depth: int
+
+
+def choose_tile(weight: torch.Tensor, pairs: int, *, gated: bool) -> Tile:
+    experts, units, depth = weight.shape
+    return _choose(weight.device, Problem(weight.itemsize, gated, pairs / experts, units, depth))
+
+
+@functools.lru_cache(maxsize=4096)
+def _choose(device: torch.device, problem: Problem) -> Tile:
+    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    tuned = [entry for entry in _table() if hopper and entry[0][:2] == problem[:2]]
+    return min(tuned, key=lambda entry: _distance(entry[0], problem))[1] if tuned else default_tile(problem)
+
+
+def default_tile(problem: Problem) -> Tile:
+    """Needs at most 72 KB of shared memory, which every card since Ampere has."""
+    rows = 16 if problem.rows <= 12 else 32 if problem.rows <= 24 else 64
+    depth = BLOCK // problem.itemsize  # FP8 must step by its scale blocks
+    return Tile(rows, 64 if rows == 16 else 128, depth, warps=4, stages=3, swap=False)
+
+
+def _distance(tuned: Problem, wanted: Problem) -> float:
+    rows, units, depth = (abs(math.log(a / b)) for a, b in zip(tuned[2:], wanted[2:], strict=True))
+    return 3 * rows + units + depth
+
+
+@functools.cache
+def _table() -> list[tuple[Problem, Tile]]:
+    return [(Problem(*problem), Tile(*tile)) for problem, tile in json.loads(TABLE.read_text())]

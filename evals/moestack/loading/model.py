@@ -1,0 +1,130 @@
+"""Builds the model. transformers loads all that it can; experts that it cannot lay out are streamed in."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from moestack.architectures import activation_of, architecture_of
+from moestack.config import StackConfig
+from moestack.errors import CannotRun, Refused
+from moestack.loading.checkpoint import Matrix, Tensors
+from moestack.moe.layer import FusedMoE, bind
+from moestack.moe.weights import ExpertWeights, Projection
+from moestack.runtime import attention, memory
+from moestack.runtime.context import Context
+from moestack.transforms.fuse_moe import shard_of, stack_experts
+
+_RANDOM_DEVIATION = 0.02
+
+
+def load_model(folder: Path | None, text_config: Any, config: StackConfig, context: Context) -> Any:
+    text_config, dtype = copy.deepcopy(text_config), getattr(torch, config.dtype)
+    vars(text_config).pop("quantization_config", None)
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(text_config)]
+    with torch.device("meta"):
+        outline = model_class(copy.deepcopy(text_config))
+    if not (slots := _experts_by_layer(outline)):
+        raise Refused("the model has no routed experts")
+    count = len(outline.get_submodule(next(iter(slots.values()))).down_proj)
+    size, width = text_config.hidden_size, getattr(text_config, architecture_of(text_config).width_key)
+    shard = shard_of(config, context.group.rank if context.group else 0, count, width)
+    routed = (
+        3 * size * len(slots) * len(shard.experts) * len(shard.columns) * (1 if config.quant_algo else dtype.itemsize)
+    )
+    _refuse_too_large(outline, routed, dtype, context.device)
+
+    gpt_oss, stacked = text_config.model_type == "gpt_oss", bool(config.transforms.fuse_moe.enabled)
+    common = {"dtype": dtype, "attn_implementation": attention.IMPLEMENTATION, "experts_implementation": "eager"}
+    read: Callable[[int, int], list[Matrix]]
+    if folder is None:
+        as_loaded = False
+        with torch.random.fork_rng([context.device] if config.device == "cuda" else []), context.device:
+            torch.manual_seed(0)
+            model = _without_experts(model_class)._from_config(text_config, **common)
+        read = partial(_random_expert, size=size, width=width, gpt_oss=gpt_oss, device=context.device)
+    else:
+        as_loaded = stacked and config.tp_size == 1 and not config.quant_algo and not gpt_oss
+        tensors = Tensors(folder)
+        read = partial(tensors.expert, size=size, width=width, gpt_oss=gpt_oss)
+        # Every rank checks every expert, and names the one that is missing.
+        ready_fp8 = [read(layer, expert)[0].scale is not None for layer in slots for expert in range(count)]
+        if any(ready_fp8) and not config.quant_algo:
+            raise Refused(f"the experts in {folder} are FP8; set quant_algo to FP8_BLOCK_SCALES")
+        loader = model_class if as_loaded else _without_experts(model_class)
+        model = _from_state(loader, text_config, tensors, dtype, context.device, as_loaded, common)
+
+    activation = activation_of(text_config)
+    for layer, name in slots.items():
+        original = model.get_submodule(name)
+        if as_loaded:
+            projections = Projection(original.gate_up_proj.data), Projection(original.down_proj.data)
+        else:
+            projections = stack_experts(partial(read, layer), shard, config, context.device)
+        original._parameters.clear()
+        backend = bind(config.moe_backend, context, original)
+        model.set_submodule(
+            name, FusedMoE(ExpertWeights(*projections, activation), shard.experts.start, backend, context)
+        )
+    return model.eval()
+
+
+def _experts_by_layer(model: Any) -> dict[int, str]:
+    return {int(name.split(".")[2]): name for name, _ in model.named_modules() if name.endswith(".experts")}
+
+
+def _without_experts(model_class: Any) -> Any:
+    def build(self: Any, config: Any) -> None:
+        device = torch.get_default_device()
+        with torch.device("meta"):
+            model_class.__init__(self, config)
+        for name in _experts_by_layer(self).values():
+            self.get_submodule(name)._parameters.clear()
+            self.get_submodule(name)._is_hf_initialized = True
+        if device.type != "meta":
+            self.to_empty(device=device).init_weights()
+
+    # transformers finds a model's renamings and abilities by its class's name and module.
+    return type(model_class.__name__, (model_class,), {"__init__": build, "__module__": model_class.__module__})
+
+
+def _from_state(
+    loader: Any, config: Any, tensors: Tensors, dtype: torch.dtype, device: torch.device, experts: bool, common: Any
+) -> Any:
+    transformers.logging.disable_progress_bar()
+    state = tensors.state(dtype, with_experts=experts)
+    model, report = loader.from_pretrained(
+        None,
+        config=config,
+        state_dict={name: tensor for name, tensor in state.items() if "vision" not in name and "audio" not in name},
+        device_map={"": device},
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # reported below, by name
+        **common,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise Refused(f"the checkpoint in {tensors.folder} lacks {missing[0]}")
+    if misshapen := sorted(report["mismatched_keys"]):
+        name, found, expected = misshapen[0]
+        raise Refused(f"{tensors.folder}: {name} is {tuple(found)}, and config.json says {tuple(expected)}")
+    return model
+
+
+def _random_expert(layer: int, expert: int, size: int, width: int, gpt_oss: bool, device: torch.device) -> list[Matrix]:
+    generator = torch.Generator(device).manual_seed(layer << 16 | expert)
+    gate, up, down = torch.empty(3, width, size, device=device).normal_(0, _RANDOM_DEVIATION, generator=generator)
+    return [Matrix(weight, bias=weight[:, 0] if gpt_oss else None) for weight in (gate, up, down.view(size, width))]
+
+
+def _refuse_too_large(outline: Any, routed_bytes: int, dtype: torch.dtype, device: torch.device) -> None:
+    rest = sum(weight.numel() for name, weight in outline.named_parameters() if ".experts." not in name)
+    needed, free = routed_bytes + rest * dtype.itemsize, memory.free_memory(device)
+    if needed > free:
+        raise CannotRun(
+            f"the weights need {memory.gib(needed)}, and {memory.gib(free)} is free on {device}; "
+            "set quant_algo to FP8_BLOCK_SCALES, or raise tp_size"
+        )

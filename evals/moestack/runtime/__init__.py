@@ -1,0 +1,1 @@
+"""The batch engine: schedule, run, read out."""

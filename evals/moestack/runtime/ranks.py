@@ -1,0 +1,132 @@
+"""Where the runners live: in this process for one rank, and in a process each for more."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections import Counter
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import psutil
+import torch
+
+from moestack.errors import CannotRun, RankFailed, Refused
+from moestack.runtime.batch import Batch, Readout
+from moestack.runtime.collectives import Group
+from moestack.runtime.runner import Recipe, Runner
+
+
+class OneRank:
+    def __init__(self, recipe: Recipe) -> None:
+        self.runner = Runner(recipe, torch.device(recipe.config.device))
+        self.blocks = self.runner.blocks
+
+    def step(self, batches: list[Batch]) -> list[Readout]:
+        return [self.runner.step(batch) for batch in batches]
+
+    def counters(self) -> Counter[str]:
+        return self.runner.context.counters
+
+    def close(self) -> None:
+        del self.runner
+
+
+class ManyRanks:
+    """This process only schedules, so a rank that dies can never leave it waiting in a collective."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        pipes = [multiprocessing.Pipe() for _ in range(recipe.config.tp_size)]
+        self._connections = [ours for ours, _ in pipes]
+        self._meeting = tempfile.TemporaryDirectory(prefix="moestack-")
+        handles = [theirs.fileno() for _, theirs in pipes]
+        command = [sys.executable, "-c", f"from {__name__} import launch; launch({handles})"]
+        environment = {"GLOO_SOCKET_IFNAME": "lo", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        self._launcher = subprocess.Popen(command, pass_fds=handles, env=environment)
+        for _, theirs in pipes:
+            theirs.close()
+        try:
+            threads = max(1, torch.get_num_threads() // len(pipes))
+            self.blocks = min(self._ask([(recipe, self._meeting.name, threads)] * len(pipes)))
+        except BaseException:
+            self.close()
+            raise
+
+    def step(self, batches: list[Batch]) -> list[Readout]:
+        rows = [len(batch.tokens) for batch in batches]
+        return self._ask([(batch, rows) for batch in batches])
+
+    def counters(self) -> Counter[str]:
+        return sum(self._ask([None] * len(self._connections)), Counter())
+
+    def close(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            for process in psutil.Process(self._launcher.pid).children():
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        for connection in self._connections:
+            connection.close()
+        self._launcher.wait()
+        self._meeting.cleanup()
+
+    def _ask(self, messages: list[Any]) -> list[Any]:
+        answers: dict[Any, Any] = {}
+        connection: Any
+        try:
+            for connection, message in zip(self._connections, messages, strict=True):
+                connection.send(message)
+            while pending := [each for each in self._connections if each not in answers]:
+                for connection in wait(pending):
+                    answers[connection] = connection.recv()
+                    if isinstance(answers[connection], Exception):
+                        raise answers[connection]
+        except (EOFError, ConnectionError):
+            raise RankFailed(f"rank {self._connections.index(connection)} died") from None
+        return [answers[each] for each in self._connections]
+
+
+def launch(handles: list[int]) -> None:
+    """Forks the ranks from one process, so that torch is imported once."""
+    forking = multiprocessing.get_context("fork")
+    ranks = [forking.Process(target=_serve, args=(rank, handles)) for rank in range(len(handles))]
+    for process in ranks:
+        process.start()
+    for handle in handles:
+        os.close(handle)
+
+
+def _serve(rank: int, handles: list[int]) -> None:
+    for handle in handles[:rank] + handles[rank + 1 :]:
+        os.close(handle)
+    connection = Connection(handles[rank])
+    try:
+        runner, group = _start(rank, *connection.recv())
+        connection.send(runner.blocks)
+        while True:
+            if (message := connection.recv()) is None:
+                connection.send(runner.context.counters)
+            else:
+                batch, group.rows = message
+                connection.send(runner.step(batch))
+    except (EOFError, BrokenPipeError, ConnectionResetError, KeyboardInterrupt):
+        return  # the scheduler has gone
+    except (Refused, CannotRun) as error:
+        connection.send(error)
+    except Exception as error:
+        traceback.print_exc()
+        connection.send(RankFailed(f"rank {rank} failed: {type(error).__name__}: {error}"))
+
+
+def _start(rank: int, recipe: Recipe, meeting: str, threads: int) -> tuple[Runner, Group]:
+    config, device = recipe.config, torch.device("cpu")
+    torch.set_num_threads(threads)
+    if config.device == "cuda":
+        device = torch.device("cuda", rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+    store = torch.distributed.FileStore(f"{meeting}/store", config.tp_size)
+    torch.distributed.init_process_group(config.distributed_backend, store=store, rank=rank, world_size=config.tp_size)
+    group = Group(rank, config.tp_size, attention_dp=config.enable_attention_dp)
+    return Runner(recipe, device, group), group
