@@ -1,55 +1,159 @@
 """`moeval refresh`."""
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer import Option
+from typer.core import TyperCommand
 
 from moeval.case import Case
 from moeval.cli.options import takes_case
+from moeval.errors import BadInput
 from moeval.report import text
 from moeval.report.progress import bars
 
 if TYPE_CHECKING:
-    from moeval.references.refresh import Refreshed
+    from moeval.references.replacing import Options, Refreshed
+
+_WITH_TESTS = {"tests", "unused", "reason", "probes", "dry_run", "references", "data"}
+_WITH_FROM = {"results", "reason", "healthy_distance", "dry_run", "references"}
 
 
-@takes_case(default_engine="transformers")
+class Command(TyperCommand):
+    """What follows --tests is pytest's, but for this command's own options."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--tests" not in args:
+            return super().parse_args(ctx, args)
+        options = [option for option in self.get_params(ctx) if option.opts[0].startswith("--")]
+        takes_value = {option.opts[0]: not getattr(option, "is_flag", False) for option in options}
+        ours, theirs, words = args[: args.index("--tests")], [], iter(args[args.index("--tests") + 1 :])
+        for word in words:
+            if word.partition("=")[0] not in takes_value:
+                theirs.append(word)
+            else:
+                ours += [word, next(words, "")] if takes_value.get(word) else [word]
+        all_in_quotes = len(theirs) == 1 and "::" not in theirs[0] and not Path(theirs[0]).exists()
+        return super().parse_args(ctx, [*ours, f"--tests={theirs[0] if all_in_quotes else shlex.join(theirs)}"])
+
+
+@takes_case(default_engine="transformers", needs_model=False)
 def refresh(
-    case: Case,
-    reason: Annotated[str | None, typer.Option(help="Why a result that fails the old row may replace it.")] = None,
-    probes: Annotated[int | None, typer.Option(min=32, help="Drift probes a task. Default: as before, or 32.")] = None,
+    case: Case | None,
+    context: typer.Context,
+    tests: Annotated[str | None, Option(metavar="PYTEST_ARGS", help="Record every row that these tests need.")] = None,
+    results: Annotated[Path | None, Option("--from", metavar="RUN_DIR", help="Accept a night's results.")] = None,
+    unused: Annotated[bool, Option("--unused", help="Only list the rows that none of the tests uses.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show old against new, and write nothing.")] = False,
+    reason: Annotated[str | None, Option(help="Why a result that fails the old row may replace it.")] = None,
+    probes: Annotated[int | None, Option(min=32, help="Drift probes a task. Default: as before, or 32.")] = None,
     healthy_distance: Annotated[
-        float | None, typer.Option(min=0, help="In nats, for a row recorded by another engine than transformers.")
+        float | None, Option(min=0, help="In nats, for a row recorded by another engine than transformers.")
     ] = None,
 ) -> None:
-    """Record references."""
-    from moeval.references import refresh as recording
+    """Record references: for MODEL, for the tests that --tests selects, or --from a night's results."""
+    from moeval.references.replacing import Options
 
-    with bars() as progress:
-        rows = recording.refresh(case, recording.Options(reason, probes, healthy_distance), progress)
-    print("\n\n".join("\n".join(map(text.printable, _lines(row))) for row in rows))
-    raise typer.Exit(1 if any(row.file is None for row in rows) else 0)
+    if (case is not None) + (tests is not None or unused) + (results is not None) != 1:
+        raise BadInput("refresh takes one of MODEL, --tests PYTEST_ARGS, --from RUN_DIR and --unused")
+    options = Options(reason, probes, healthy_distance, dry_run)
+    if case is not None:
+        from moeval.references import refresh as recording
+
+        with bars() as progress:
+            rows = recording.refresh(case, options, progress)
+        raise typer.Exit(_show(rows))
+    if results is not None:
+        from moeval.references import from_night
+        from moeval.references.store import Store
+
+        _given(context, _WITH_FROM, "--from")
+        raise typer.Exit(_show(from_night.accept(results, Store(Path(context.params["references"])), options)))
+    given = _given(context, _WITH_TESTS, "--tests")
+    try:
+        arguments = shlex.split(tests or "")
+    except ValueError as error:
+        raise BadInput(f"--tests {tests}: {str(error).lower()}") from None
+    arguments += [f"--moeval-{name}={context.params[name]}" for name in ("references", "data") if name in given]
+    raise typer.Exit(_for_tests(arguments, options, unused))
+
+
+def _given(context: Any, allowed: set[str], mode: str) -> set[str]:
+    """The names of the options that were typed. One that would be ignored is refused."""
+    typed = [p for p in context.command.params if context.get_parameter_source(p.name).name == "COMMANDLINE"]
+    if ignored := [option for option in typed if option.name not in allowed]:
+        raise BadInput(f"{ignored[0].opts[0]} does not go with {mode}")
+    return {option.name for option in typed}
+
+
+def _for_tests(arguments: list[str], options: "Options", list_unused: bool) -> int:
+    from moeval.suite import planning
+
+    plan = planning.plan(arguments)  # before lm-eval is imported, so that a mistyped path is named at once
+    from moeval.references import needs, refresh
+
+    needed, unseen = needs.gather(plan)
+    _print(f"not followed: {test.test}: {test.why}" for test in unseen)
+    if list_unused:
+        rows = list(needs.unused(needed, unseen, (case.references for _, case in plan.cases)))
+        _print([*rows, f"{len(rows)} unused rows" + (", leaving out the models not followed" if unseen else "")])
+        return 0
+    asking = {test for test, _ in plan.cases}
+    lacking = [test for test in unseen if test.unreachable or not (test.skipped or test.test in asking)]
+    status = BadInput.exit_status if lacking or not needed else 0
+    for need in needed:
+        try:
+            case, items = need.recording()
+            with bars() as progress:
+                row = refresh.refresh_task(case, need.checkpoint, need.task, options, progress, items)
+            status = max(status, _show([row]))
+        except BadInput as error:  # the other rows can still be recorded
+            _print([f"{need.key.task} for {need.test}: not recorded: {error}", ""])
+            status = error.exit_status
+    return status
+
+
+def _show(rows: Iterable["Refreshed"]) -> int:
+    status = 0
+    for row in rows:
+        _print([*_lines(row), ""])
+        status |= row.objection is not None
+    return status
+
+
+def _print(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(text.printable(line), flush=True)
 
 
 def _lines(row: "Refreshed") -> Iterator[str]:
-    new = row.against_old.measured
+    key, new = row.key, f"{row.measured.score:.2f} on {len(row.measured.items)} items"
+    yield ", ".join(filter(None, [key.model, str(key.precision), key.extra_acc_spec]))
     if row.old_accuracy is None:
-        yield f"{row.task}: new row, {new:.2f} on {row.against_old.items} items"
+        yield f"{key.task}: new row, {new}"
     else:
-        yield from text.task_lines(row.task, row.against_old)
-        yield f"  old {row.old_accuracy:.2f}, new {new:.2f}"
-    if row.file is None:
-        yield "  not recorded: it fails against the old row. If that is intended, say why with --reason"
+        yield from text.task_lines(key.task, row.against_old)
+        yield f"  old {row.old_accuracy:.2f}, new {new}"
+    if row.objection:
+        yield f"  not recorded: {row.objection}. If that is intended, say why with --reason"
+    elif row.file is None:
+        yield "  not recorded: this is a dry run"
+    else:
+        yield from _probe_lines(row)
+        yield f"  recorded in {row.file}"
+
+
+def _probe_lines(row: "Refreshed") -> Iterator[str]:
+    if (drift := row.drift) is None:
+        yield "  no drift probes: they need 32 items and a healthy distance; refresh with transformers to record them"
         return
-    if drift := row.drift:
-        healthy = fmean(probe.healthy for probe in drift.probes)
-        yield f"  {len(drift.probes)} probes in {drift.dtype}, healthy distance {healthy:.4f} nats"
-        if drift.coverage:
-            yield f"  they {text.coverage(drift.coverage)}"
-            if drift.dtype != "float32":
-                yield "  float32 does not fit on this machine"
-    else:
-        yield "  no drift probes: they need 32 items, and a healthy distance from transformers or --healthy-distance"
-    yield f"  recorded in {row.file}"
+    healthy = fmean(probe.healthy for probe in drift.probes)
+    yield f"  {len(drift.probes)} probes in {drift.dtype}, healthy distance {healthy:.4f} nats"
+    if drift.coverage:
+        yield f"  they {text.coverage(drift.coverage)}"
+        if drift.dtype != "float32":
+            yield "  float32 does not fit on this machine"

@@ -43,6 +43,7 @@ class Call(Frozen):
     run: str | None = Field(None, pattern=r"^[0-9a-f]+\.json\.gz$")
     checkpoint_dtype: str
     extra_acc_spec: str | None = None
+    probes: dict[str, str] = {}  # for each task, a digest of the probes that the run's readings are of
 
 
 class Brief(Frozen):

@@ -19,6 +19,7 @@ class AccuracySuite:
     revision: str | None = None
     tokenizer: str | None = None
     config: str | Path | None = None
+    references: str | Path | None = None
 
     # Not pytest.mark.accuracy at import: this module loads before the marker is registered.
     def __init_subclass__(cls, **keywords: Any) -> None:

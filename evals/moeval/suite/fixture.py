@@ -44,13 +44,13 @@ class Gate:
             raise BadInput(f"{type(suite).__name__} names no model: set its `model` attribute")
         named = {"name": suite.model, "revision": suite.revision, "tokenizer": suite.tokenizer}
         option, typed_in = config.option, config.invocation_params.dir
-        references = typed_in / option.moeval_references if option.moeval_references else None
+        references = folder / suite.references if suite.references else config.rootpath / DEFAULT_REFERENCES
         case = Case(
             model=parse(Model, named | {"path": suite.path and _short(folder / suite.path)}, type(suite).__name__),
             engine=engine,
             tasks=tasks,
             data=_short(typed_in / option.moeval_data) if option.moeval_data else data_from_environment(),
-            references=_short(references or config.rootpath / DEFAULT_REFERENCES),
+            references=_short(typed_in / option.moeval_references if option.moeval_references else references),
             no_reference=option.moeval_no_reference or no_reference_from_environment(),
             checks=(checks,) if isinstance(checks, str) else tuple(checks),
             extra_acc_spec=extra_acc_spec,
@@ -64,4 +64,5 @@ class Gate:
 
 def _short(path: Path) -> Path:
     """As the user would type it, since it comes back in messages and commands."""
+    path = path.resolve()
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moeval.errors import BadInput
+from moeval.files import read_text
 from moeval.schema import Frozen
 from moeval.suite.gpus import Gpu
 from moeval.suite.options import minutes
 
+_MAX_BYTES = 16 * 2**20
 _KEYWORD = r"[\s,]+(SKIP|XFAIL|TIMEOUT|ISOLATION)\b"
 _COMMENT_OR_END = r"\s+#|$"
 _NEXT = rf"(?={_KEYWORD}|{_COMMENT_OR_END})"
@@ -36,12 +38,7 @@ class Entry(Frozen):
 
 
 def read(path: Path, *, waives: bool) -> list[Entry]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise BadInput(f"{path} is not UTF-8 text") from None
+    lines = read_text(path, _MAX_BYTES).splitlines()
     numbered = [(f"{path}:{number}", line.strip()) for number, line in enumerate(lines, 1)]
     entries = [_entry(line, where) for where, line in numbered if line and not line.startswith("#")]
     for entry in entries:

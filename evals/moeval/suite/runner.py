@@ -98,7 +98,7 @@ class Runner:
     @contextmanager
     def _lease(self, case: Case, need: gpus.Need | None) -> Iterator[list[gpus.Gpu]]:
         """A case with no marker would take a GPU if it saw one, so it leases one too."""
-        off_gpu = case.engine.name == "server" or case.engine.settings.get("device") == "cpu"
+        off_gpu = case.engine.settings.get("url") or case.engine.settings.get("device") == "cpu"
         if not self._gpus() or (need is None and off_gpu):
             yield []
             return

@@ -37,7 +37,7 @@ def of_case(case: Case, checkpoint: Checkpoint) -> dict[str, str]:
     }
     return {
         "settings": _digest(settings),
-        "weights": _folders([checkpoint.config.name_or_path, case.model.tokenizer]),
+        "weights": _folders([checkpoint.config.name_or_path, checkpoint.model.tokenizer]),
         "references": _digest([_state(case.references / f"{task.name}.yaml") for task in case.tasks])
         + _folders(case.references / "evidence" / task.name for task in case.tasks),
         "data": _folders([case.data, *(task.include_path for task in case.tasks)]),
@@ -45,7 +45,7 @@ def of_case(case: Case, checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def reusable(case: Case, stamp: dict[str, str], earlier: Iterable[Call]) -> Call | None:
-    if case.engine.name == "server":  # nothing here can tell what now runs behind its URL
+    if case.engine.name in ("server", "lm-eval"):  # nothing here can tell which code and weights they now run
         return None
     return next((call for call in earlier if call.stamp == stamp), None)
 

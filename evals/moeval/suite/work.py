@@ -8,6 +8,7 @@ from pathlib import Path
 from moeval.case import Case
 from moeval.errors import Unavailable
 from moeval.models import Checkpoint
+from moeval.references.store import Store
 from moeval.report import nights
 from moeval.report.progress import bars, silent
 from moeval.report.records import Call
@@ -18,6 +19,7 @@ from moeval.suite import stamps
 PRELOAD = (
     "moeval.gate",
     "moeval.engines.trusted.session",
+    "moeval.references.from_night",
     "moeval.suite.work",
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",
@@ -29,21 +31,27 @@ def check(
     case: Case, stamp: dict[str, str], earlier: Sequence[Call], needs_gpu: bool, terminal: str | None
 ) -> tuple[Call, dict[str, bytes]]:
     """The call's record, and its run file if it ran. One of `earlier` with the same stamp stands in for running."""
-    import torch
-
     from moeval import gate
 
-    if needs_gpu and not torch.cuda.is_available():
-        raise Unavailable(f"needs a GPU; torch {torch.__version__} cannot use this machine's")
+    if needs_gpu:
+        _require_cuda()
     started, checkpoint = time.monotonic(), Checkpoint(case.model)
     stamp = stamp | stamps.of_case(case, checkpoint)
     if same := stamps.reusable(case, stamp, earlier):
         return same.model_copy(update={"reused": True}), {}
-    runs: list[Run] = []
+    packed: dict[str, bytes] = {}
+    probes: dict[str, str] = {}
+
+    def keep(run: Run) -> None:
+        from moeval.references import from_night
+
+        packed.update([nights.pack(run)])
+        for key in from_night.keys_of(run, checkpoint.dtype, case.extra_acc_spec):
+            probes[key.task] = from_night.probe_digest(Store(case.references).find(key))
+
     with ExitStack() as stack:
         progress = stack.enter_context(bars(stack.enter_context(Path(terminal).open("w")))) if terminal else silent
-        result = gate.check(case, progress, keep=runs.append)
-    packed = dict(map(nights.pack, runs))
+        result = gate.check(case, progress, keep)
     call = Call(
         result=result,
         stamp=stamp,
@@ -51,5 +59,13 @@ def check(
         run=next(iter(packed), None),
         checkpoint_dtype=checkpoint.dtype,
         extra_acc_spec=case.extra_acc_spec,
+        probes=probes,
     )
     return call, packed
+
+
+def _require_cuda() -> None:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise Unavailable(f"needs a GPU; torch {torch.__version__} cannot use this machine's")

@@ -1,0 +1,75 @@
+"""The rows that a set of tests needs, and the rows that it does not."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from moeval import gate, yamlfile
+from moeval.case import Case
+from moeval.engines.specs import Transformers
+from moeval.errors import BadInput, Unreachable
+from moeval.files import read_text
+from moeval.models import Checkpoint
+from moeval.references.replacing import old_row
+from moeval.references.rows import Key
+from moeval.references.store import Store
+from moeval.suite.planning import Plan, Unseen
+from moeval.tasks.loaded import LoadedTask
+from moeval.tasks.subsets import in_file_order
+
+
+@dataclass
+class Need:
+    """One row, with the first test that asks for it, and the items that any asks for."""
+
+    test: str
+    case: Case
+    key: Key
+    checkpoint: Checkpoint
+    task: LoadedTask
+    items: set[str]
+
+    def recording(self) -> tuple[Case, list[str]]:
+        """The trusted engine's case and its items. The old row's stay, since tests not selected may need them."""
+        precision = self.key.precision
+        engine = Transformers(dtype=precision.dtype, quant_algo=precision.quant_algo)
+        if engine.precision(self.checkpoint) != precision:
+            raise BadInput(f"transformers cannot run {precision}; record it with --from, or with MODEL and --engine")
+        old = old_row(Store(self.case.references), self.key)
+        kept = filter(self.task.has, old.evidence.by_id) if old and old.evidence else ()
+        return replace(self.case, engine=engine, fault=None), in_file_order([*self.items, *kept])
+
+
+def gather(plan: Plan) -> tuple[list[Need], list[Unseen]]:
+    needs: dict[tuple[Path, Key], Need] = {}
+    unseen = list(plan.unseen)
+    loaded: dict[object, tuple[Checkpoint, list[LoadedTask]]] = {}
+    for test, case in plan.cases:
+        try:
+            if (source := (case.model, case.data, case.tasks, case.engine.settings.get("tokenizer"))) not in loaded:
+                loaded[source] = gate.load(case)
+        except Unreachable as error:
+            unseen.append(Unseen(test, case.model.name, str(error), unreachable=True))
+            continue
+        checkpoint, tasks = loaded[source]
+        for task in tasks:
+            key = gate.key_of(case, checkpoint, task)
+            need = needs.setdefault((case.references, key), Need(test, case, key, checkpoint, task, set()))
+            if need.checkpoint.model != checkpoint.model:
+                raise BadInput(f"{need.test} and {test} share a row but not a checkpoint; select only one of them")
+            need.items.update(gate.choose_items(task, old_row(Store(case.references), key)))
+    return list(needs.values()), unseen
+
+
+def unused(needs: Iterable[Need], unseen: Iterable[Unseen], folders: Iterable[Path]) -> Iterator[str]:
+    """A line for each row. Nothing is said of a model whose tests could not all be followed."""
+    found = (Store(need.case.references).find(need.key, with_evidence=False) for need in needs)
+    used, in_doubt = {reference.location for reference in found if reference}, {test.model for test in unseen}
+    for file in sorted(file for folder in set(folders) for file in folder.glob("*.yaml")):
+        document = yamlfile.load_yaml(read_text(file, yamlfile.MAX_BYTES), str(file), last_key_wins=True) or {}
+        if not isinstance(document, Mapping) or not all(isinstance(rows or [], list) for rows in document.values()):
+            raise BadInput(f"{file}: expected model names, each with a list of rows")
+        for model, rows in document.items():
+            for index in range(0 if model in in_doubt else len(rows or [])):
+                if (location := f"{file}:{rows.lc.item(index)[0] + 1}") not in used:
+                    yield f"{location}: {model}"

@@ -1,0 +1,108 @@
+"""Judges a new run against the row that it would replace, and writes the row."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from filelock import FileLock
+
+from moeval.errors import BadInput, EngineError
+from moeval.references.evidence import Evidence, Probes, Reference, to_columns
+from moeval.references.rows import Key, Source
+from moeval.references.store import Store
+from moeval.runs import Run, TaskRun
+from moeval.verdict.judge import incomparable, judge
+from moeval.verdict.results import CHECKS, TaskResult
+
+P99_OVER_MEAN = 10  # about what bfloat16 shows; used only with a healthy distance given by the user
+
+
+@dataclass(frozen=True)
+class Options:
+    reason: str | None = None
+    probes: int | None = None
+    healthy_distance: float | None = None
+    dry_run: bool = False
+
+
+@dataclass(frozen=True)
+class Refreshed:
+    key: Key
+    measured: TaskRun
+    against_old: TaskResult
+    old_accuracy: float | None
+    objection: str | None  # why the row stays as it was, for want of a reason
+    file: Path | None = None  # None until the row is written
+    drift: Probes | None = None
+
+
+def old_row(store: Store, key: Key) -> Reference | None:
+    try:
+        return store.find(key)
+    except EngineError:  # its evidence is lost, which is one reason to refresh a row
+        return store.find(key, with_evidence=False)
+
+
+def review(key: Key, measured: TaskRun, old: Reference | None, options: Options) -> Refreshed:
+    against_old = _judge(measured, old)
+    findings = filter(None, [against_old.score, against_old.paired, *against_old.drift])
+    objects = any(finding.failed for finding in findings) and not (options.reason or "").strip()
+    objection = "it fails against the old row" if objects else None
+    return Refreshed(key, measured, against_old, old.row.accuracy if old else None, objection)
+
+
+def write(store: Store, row: Refreshed, run: Run, drift: Probes | None, source: Source, options: Options) -> Refreshed:
+    items = row.measured.items
+    evidence = Evidence(engine=run.engine, provenance=run.provenance, items=to_columns(items), drift=drift)
+    answers = {item.id: item.text for item in items if item.text is not None}
+    try:
+        store.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(store.folder / ".refresh.lock"):
+            file = _record(store, row.key, _fields(row, run, source, options.reason), evidence, answers)
+    except OSError as error:
+        raise BadInput(f"cannot write in {store.folder}: {error.strerror}") from None
+    return replace(row, file=file, drift=drift)
+
+
+def _record(store: Store, key: Key, fields: dict[str, Any], evidence: Evidence, answers: dict[str, str]) -> Path:
+    """Under the folder's lock, so a temporary file can only be a killed refresh's, and a new file only ours."""
+    for abandoned in store.folder.rglob(f".*.{'[0-9a-f]' * 32}.tmp"):
+        abandoned.unlink()
+    folder = store.folder / "evidence" / key.task
+    before = set(folder.glob("*"))
+    try:
+        return store.record(key, fields, evidence, answers)
+    except BadInput:  # the row was not written
+        for orphan in set(folder.glob("*")) - before:
+            orphan.unlink()
+        raise
+
+
+def _judge(measured: TaskRun, old: Reference | None) -> TaskResult:
+    """Judges on the items that both rows hold. With none in common, only the two scores can be compared."""
+    if old is None or old.evidence is None:
+        return judge(measured, old)
+    common = [item for item in measured.items if not incomparable({item.id: item.tokens_hash}, {}, old.evidence)]
+    if not common:
+        return judge(measured, replace(old, evidence=None))
+    on_common = measured.model_copy(update={"items": common, "score": 100 * fmean(item.score for item in common)})
+    return judge(on_common, old, checks=CHECKS if measured.readings else ("score", "paired"))
+
+
+def _fields(row: Refreshed, run: Run, source: Source, reason: str | None) -> dict[str, Any]:
+    key = row.key
+    origin = {
+        "format": 1,
+        "source": source,
+        "protocol": key.protocol.model_dump(exclude_defaults=True),
+        "recorded": run.provenance.date[:10],
+        **({"reason": reason} if reason else {}),
+    }
+    return {
+        "accuracy": round(row.measured.score or 0, 3),
+        **key.precision.model_dump(exclude_none=True),
+        **({"extra_acc_spec": key.extra_acc_spec} if key.extra_acc_spec else {}),
+        "num_samples": len(row.measured.items),
+        "moeval": origin,
+    }

@@ -1,0 +1,97 @@
+"""Learns what tests ask of the gate, by running them with a gate that only takes notes."""
+
+import io
+from collections.abc import Generator, Sequence
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import pytest
+
+from moeval.case import Case
+from moeval.errors import BadInput, first_line
+from moeval.precision import Precision
+from moeval.suite.base import RUNNER, is_case
+from moeval.suite.fixture import Gate
+from moeval.verdict.results import Outcome, Result, TaskResult
+
+
+class Unseen(NamedTuple):
+    """A test that may need rows that the plan does not show."""
+
+    test: str
+    model: str | None
+    why: str
+    skipped: bool = False
+    unreachable: bool = False
+
+
+@dataclass
+class Plan:
+    cases: list[tuple[str, Case]] = field(default_factory=list)  # with the node id of the test that asks
+    unseen: list[Unseen] = field(default_factory=list)
+
+
+def plan(pytest_arguments: Sequence[str]) -> Plan:
+    planner, output = _Planner(), io.StringIO()
+    with redirect_stdout(output), redirect_stderr(output):
+        status = pytest.main(list(pytest_arguments), plugins=[planner])
+    if planner.interrupted:
+        raise KeyboardInterrupt
+    if planner.broken or status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+        said = [line for line in output.getvalue().splitlines() if "error" in line.lower()] or [f"status {status}"]
+        raise BadInput(f"pytest could not collect the tests: {planner.broken or said[-1].strip()}")
+    if not (planner.plan.cases or planner.plan.unseen):
+        raise BadInput("pytest selected no test of an AccuracySuite")
+    return planner.plan
+
+
+class _Planner:
+    def __init__(self) -> None:
+        self.__name__ = RUNNER  # the name that pytest registers it under, so it takes the real runner's place
+        self.plan = Plan()
+        self.broken: str | None = None
+        self.interrupted = False
+
+    def gate_for(self, item: pytest.Function) -> Gate:
+        def note(case: Case) -> Result:
+            self.plan.cases.append((item.nodeid, case))
+            outcome, tasks = Outcome.MEASURED, (task.name for task in case.tasks)
+            empty = dict.fromkeys(tasks, TaskResult(outcome=outcome))
+            model = case.model.name
+            return Result(
+                model=model, precision=Precision(), engine=None, no_reference=True, outcome=outcome, tasks=empty
+            )
+
+        return Gate(item, note)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
+        """The night's own arguments can be passed as they are: it all stays in this process, and writes nothing."""
+        vars(config.option).update(numprocesses=0, dist="no", tx=[], xmlpath=None)
+        vars(config.option).update(moeval_out=None, moeval_resume=False, moeval_strict=False)
+        return (yield)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self.broken = f"{report.nodeid}: {report.longreprtext.splitlines()[-1].removeprefix('E').strip()}"
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        items[:] = filter(is_case, items)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Function, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, Any]:
+        report = yield
+        if call.excinfo:
+            skipped = call.excinfo.errisinstance(pytest.skip.Exception)
+            why = f"{'skipped' if skipped else 'stopped'}: {first_line(call.excinfo.value)}"
+            self.plan.unseen.append(Unseen(item.nodeid, getattr(item.cls, "model", None), why, skipped))
+            report.outcome = "skipped"  # an assertion on a result that is not real is no failure
+            report.longrepr = (str(item.path), 1, why)
+        return report
+
+    def pytest_keyboard_interrupt(self) -> None:
+        self.interrupted = self.broken is None  # pytest ends a broken collection the same way

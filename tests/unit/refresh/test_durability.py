@@ -1,0 +1,110 @@
+import errno
+import itertools
+import multiprocessing
+import os
+import signal
+
+import pytest
+
+from moeval.errors import BadInput
+from moeval.precision import Precision
+from moeval.references import replacing
+from moeval.references.rows import Key
+from moeval.references.store import Store
+from moeval.runs import EngineReport, Item, Provenance, Run, TaskRun
+from moeval.tasks.spec import Protocol
+
+FORK = multiprocessing.get_context("fork")
+PROTOCOL, PRECISION = Protocol(num_fewshot=5), Precision(dtype="bfloat16")
+WRITES = 3  # evidence, answers, and the row
+
+
+def key(model):
+    return Key(task="gsm8k", model=model, precision=PRECISION, checkpoint_dtype="bfloat16", protocol=PROTOCOL)
+
+
+def record(store, model, right):
+    same = {"prompt_hash": "p", "tokens_hash": "t" * 8, "metrics": {}, "finish_reason": "stop", "text": str(right)}
+    items = [Item(id=f"gsm8k/{row}", score=row < right, **same) for row in range(100)]
+    measured = TaskRun(protocol=PROTOCOL, score=right, items=items)
+    run = Run(
+        model=model,
+        precision=PRECISION,
+        engine=EngineReport(name="transformers", device="cpu"),
+        provenance=Provenance(date="2026-01-01", commit=None, weights="w", versions={}),
+        seconds=1,
+        tasks={"gsm8k": measured},
+    )
+    options = replacing.Options()
+    replacing.write(store, replacing.review(key(model), measured, None, options), run, None, "transformers", options)
+
+
+def accuracy(store, model):
+    found = store.find(key(model))  # reads the evidence and the answers, and refuses them unless whole
+    assert set(found.answers.values()) == {f"{found.row.accuracy:g}"}
+    return found.row.accuracy
+
+
+def files(store):
+    return {path: path.read_bytes() for path in store.folder.rglob("*") if path.is_file() and path.suffix != ".lock"}
+
+
+def strike(patch, function, call, blow):
+    real, calls = getattr(os, function), itertools.count(1)
+    patch.setattr(os, function, lambda *arguments: blow() if next(calls) == call else real(*arguments))
+
+
+@pytest.fixture
+def store(tmp_path):
+    made = Store(tmp_path / "references")
+    record(made, "bystander", 30)
+    record(made, "model", 40)
+    return made
+
+
+def test_sixteen_refreshes_at_once_lose_no_row(store):
+    together = FORK.Barrier(16)
+
+    def refresh(index):
+        together.wait()
+        record(store, f"model{index}" if index < 12 else "model", 50 + index)
+
+    processes = [FORK.Process(target=refresh, args=(index,)) for index in range(16)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    assert [process.exitcode for process in processes] == [0] * 16
+    assert [accuracy(store, f"model{index}") for index in range(12)] == list(range(50, 62))
+    assert accuracy(store, "model") in range(62, 66)
+    assert accuracy(store, "bystander") == 30
+    assert len(files(store)) == 1 + 2 * 14
+
+
+@pytest.mark.parametrize("function", ["fsync", "replace"])
+@pytest.mark.parametrize("call", range(1, WRITES + 1))
+def test_a_kill_at_any_write_keeps_the_old_row_and_the_next_refresh_tidies_up(store, function, call):
+    def killed():
+        strike(pytest.MonkeyPatch(), function, call, lambda: os.kill(os.getpid(), signal.SIGKILL))
+        record(store, "model", 60)
+
+    process = FORK.Process(target=killed)
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    assert (accuracy(store, "bystander"), accuracy(store, "model")) == (30, 40)
+    record(store, "model", 60)
+    assert accuracy(store, "model") == 60
+    assert len(files(store)) == 1 + 2 * 2
+
+
+@pytest.mark.parametrize("call", range(1, WRITES + 1))
+def test_a_full_disk_leaves_the_folder_as_it_was(store, monkeypatch, call):
+    def full():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = files(store)
+    strike(monkeypatch, "fsync", call, full)
+    with pytest.raises(BadInput, match="No space left"):
+        record(store, "model", 60)
+    assert files(store) == before

@@ -1,0 +1,85 @@
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from moeval import Transformers
+from moeval.engines.trusted.session import TrustedSession
+from moeval.errors import BadInput
+from moeval.report.nights import Session, find_nights
+from moeval.yamlfile import read_yaml
+
+SUITE = """
+from moeval import AccuracySuite, Task, Transformers
+
+class TestCanary(AccuracySuite):
+    model = "canary"
+
+    def test_wide(self, gate):
+        gate.check(Transformers(dtype="float32"), Task("canary_choice", samples=16))
+
+    def test_narrow(self, gate):
+        gate.check(Transformers(dtype="float32"), Task("canary_choice", samples=8))
+"""
+ROW = ["canary", "--task", "canary_choice", "--samples", "16", "--set", "dtype=float32"]
+
+
+@contextmanager
+def shifted():
+    """Stands for a change of kernel that moves every log-probability."""
+    answer = TrustedSession.answer
+
+    def moved(self, requests, advance):
+        return [replace(r, logprobs=tuple(v - 0.3 for v in r.logprobs)) for r in answer(self, requests, advance)]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TrustedSession, "answer", moved)
+        yield
+
+
+def night(name, *options):
+    pytest.main(["--moeval-in-process", "--moeval-out=results", f"--moeval-night={name}", *options])
+    return [record.status for record in find_nights(Path("results", name))[0].records()]
+
+
+def test_a_changed_night_becomes_the_reference_only_with_a_reason(repository, refresh, monkeypatch):
+    (repository / "test_suite.py").write_text(SUITE)
+    file = repository / "references" / "canary_choice.yaml"
+    refresh(*ROW)
+    trusted = file.read_text()
+    assert night("narrow", "-k", "narrow") == ["PASS"]
+    with shifted():
+        assert night("changed") == ["REGRESSION"] * 2
+
+    with monkeypatch.context() as patch:
+        patch.delattr(Transformers, "open")  # nothing may run
+        shrinking, failing = refresh("--from", "results/narrow"), refresh("--from", "results")
+        assert (shrinking.exit_code, failing.exit_code) == (1, 1)
+        assert "it lacks 8 of the old row's items" in shrinking.output
+        assert "it fails against the old row" in failing.output
+        assert refresh("--from", "results", "--reason", "new kernel", "--dry-run").exit_code == 0
+        assert file.read_text() == trusted
+        assert refresh("--from", "results", "--reason", "new kernel").exit_code == 0
+    [row] = read_yaml(file)["canary"]
+    assert (row["num_samples"], row["moeval"]["source"], row["moeval"]["reason"]) == (16, "self-recorded", "new kernel")
+    with shifted():
+        assert night("after", "-k", "wide") == ["PASS"]
+    assert night("reverted", "-k", "wide") == ["REGRESSION"]
+
+    monkeypatch.setattr("moeval.references.probes.TOKENS", 3)
+    refresh(*ROW, "--reason", "back")
+    with pytest.raises(BadInput, match="has other probes than night reverted read"):
+        refresh("--from", "results", "--reason", "stale")
+
+
+def test_a_first_reference_comes_from_a_measured_night_but_never_from_a_fault(repository, refresh, monkeypatch):
+    (repository / "test_suite.py").write_text(SUITE)
+    assert night("first", "--moeval-no-reference", "-k", "narrow") == ["MEASURED"]
+    assert "new row" in refresh("--from", "results").output
+    assert night("second", "-k", "narrow") == ["PASS"]
+
+    read = Session.run
+    monkeypatch.setattr(Session, "run", lambda self, name: read(self, name).model_copy(update={"fault": "dead_expert"}))
+    with pytest.raises(BadInput, match="holds no run that can become a reference"):
+        refresh("--from", "results", "--reason", "even so")
