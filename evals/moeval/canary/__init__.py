@@ -5,3 +5,4 @@ from pathlib import Path
 NAME = "canary"
 TASKS = ("canary_choice", "canary_math")
 CHECKPOINT = Path(__file__).parent / "checkpoint"
+REFERENCES = Path(__file__).parent / "references"

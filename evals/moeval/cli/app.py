@@ -2,10 +2,11 @@
 
 import sys
 import traceback
+import warnings
 
 import typer
 
-from moeval.cli import check, refresh
+from moeval.cli import check, compare, init, refresh, report
 from moeval.errors import MoevalError
 from moeval.report.text import printable
 
@@ -16,11 +17,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (check.run, check.check, refresh.refresh):
+for command in (check.run, check.check, compare.compare, init.init, report.report):
     app.command()(command)
+app.command(cls=refresh.Command)(refresh.refresh)
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"moeval: warning: {printable(str(message))}\n"
     try:
         app()
     except MoevalError as error:

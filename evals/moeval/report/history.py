@@ -15,10 +15,6 @@ class Onset(NamedTuple):
     first_bad: str | None
     last_good: str | None
 
-    def __str__(self) -> str:
-        since = f"first bad: {self.first_bad or 'no commit'} (night {self.night})"
-        return f"{since}; last good: {self.last_good}" if self.last_good else since
-
 
 def onset(case: str, nights: Sequence[Night]) -> Onset | None:
     """Where the last night's failure began: the first night that failed in the same way since the last pass."""

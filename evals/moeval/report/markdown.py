@@ -12,9 +12,9 @@ from moeval.report.records import Record, Status
 _ROWS, _CELL, _DETAILS, _DETAIL = 40, 300, 6, 3000
 
 
-def render(nights: Sequence[Night]) -> str:
+def render(nights: Sequence[Night], records: Sequence[Record]) -> str:
     night = nights[-1]
-    records = summary.pressing_first(night.records())
+    records = summary.pressing_first(records)
     lines = [f"## moeval: {summary.tally(records)}", ""]
     lines += [", ".join([f"Night {_code(night.name)}", *(f"commit {_code(c)}" for c in night.commits)]), ""]
     if problems := night.problems():

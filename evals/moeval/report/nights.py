@@ -2,7 +2,6 @@
 
 import gzip
 import hashlib
-import json
 import zlib
 from collections import defaultdict
 from dataclasses import dataclass
@@ -10,10 +9,10 @@ from functools import cached_property
 from pathlib import Path
 
 from moeval.errors import BadInput
-from moeval.files import write_atomically
+from moeval.files import read_bytes, write_atomically
 from moeval.report.records import Brief, Manifest, Record, Status
-from moeval.runs import Run
-from moeval.schema import M, parse
+from moeval.runs import MAX_BYTES, Run
+from moeval.schema import M, parse_json
 
 MANIFEST = "session.json"
 
@@ -55,9 +54,12 @@ class Night:
 
     @cached_property
     def owners(self) -> dict[str, Session | None]:
-        """Each case, and the last session that was to run it."""
-        planned = {case: session for session in self.sessions for case in session.manifest.cases}
-        return {case: None for session in self.sessions for case in session.manifest.elsewhere} | planned
+        """Each case, and the last session that was to run it. A skip on one machine hides nothing from another."""
+        owners: dict[str, Session | None] = {case: None for s in self.sessions for case in s.manifest.elsewhere}
+        for session in self.sessions:
+            skipped = {case for case, brief in session.briefs.items() if brief.status is Status.SKIPPED}
+            owners |= {case: session for case in session.manifest.cases if not (case in skipped and owners.get(case))}
+        return owners
 
     @cached_property
     def briefs(self) -> dict[str, Brief]:
@@ -124,9 +126,7 @@ def pack(run: Run) -> tuple[str, bytes]:
 
 def _read(schema: type[M], file: Path) -> M:
     try:
-        content = file.read_bytes()
-        return parse(schema, json.loads(gzip.decompress(content) if file.suffix == ".gz" else content), str(file))
-    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error):
-        raise BadInput(f"{file} is truncated or corrupt; restore it or delete it") from None
-    except OSError as error:
-        raise BadInput(f"cannot read {file}: {error.strerror}") from None
+        content = read_bytes(file, MAX_BYTES)
+        return parse_json(schema, gzip.decompress(content) if file.suffix == ".gz" else content, str(file))
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise BadInput(f"{file} is truncated or corrupt: {error}") from None

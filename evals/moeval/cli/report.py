@@ -1,0 +1,34 @@
+"""`moeval report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from moeval.files import write_atomically
+from moeval.report.text import printable
+
+
+def report(
+    folder: Annotated[Path, Argument(metavar="DIR", help="What --moeval-out wrote: one night, or many.")],
+    out: Annotated[Path | None, Option(help="Where to write the page. Default: DIR/report.html.")] = None,
+    markdown: Annotated[Path | None, Option(help="Also write Markdown, for a pull request or job summary.")] = None,
+    strict: Annotated[bool, Option("--strict", help="Exit 1 if a case failed, skipped or is missing.")] = False,
+) -> None:
+    """Write one HTML page for the last night in DIR, its shards merged, with each case's history."""
+    from moeval.report import markdown as as_markdown
+    from moeval.report import page, summary
+    from moeval.report.nights import require_nights
+
+    nights = require_nights(folder)
+    records = nights[-1].records()
+    problems = nights[-1].problems() + (summary.gaps(records) if strict else [])
+    out = out or folder / "report.html"
+    write_atomically(out, page.render(nights, records).encode())
+    if markdown is not None:
+        write_atomically(markdown, as_markdown.render(nights, records).encode())
+    rows = [line for _, line in summary.table(records)]
+    for line in [*rows, *problems, f"night {nights[-1].name}: {summary.tally(records)}", f"wrote {out}"]:
+        print(printable(line))
+    raise typer.Exit(int(strict and (bool(problems) or any(record.failed for record in records))))

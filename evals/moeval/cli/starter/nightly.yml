@@ -1,0 +1,48 @@
+# Set the repository variable MOEVAL_REQUIREMENT to what pip should install: a git URL or a wheel's.
+name: Accuracy nightly
+
+on:
+  schedule:
+    - cron: "23 2 * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency: moeval-nightly
+
+jobs:
+  accuracy:
+    runs-on: ubuntu-latest # on a runner with a GPU, add --moeval-strict to pytest so that no case skips unnoticed
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: pip install "${REQUIREMENT:?set the repository variable MOEVAL_REQUIREMENT}"
+        env:
+          REQUIREMENT: ${{ vars.MOEVAL_REQUIREMENT }}
+      - name: Restore the history
+        uses: actions/cache/restore@v4
+        with:
+          path: results/*/*/session.json
+          key: moeval-history-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: moeval-history-
+      - id: night
+        run: pytest tests/accuracy --moeval-out=results
+      - id: report
+        if: ${{ !cancelled() && steps.night.outcome != 'skipped' }}
+        run: |
+          moeval report results --markdown summary.md
+          cat summary.md >> "$GITHUB_STEP_SUMMARY"
+      - if: ${{ !cancelled() && steps.report.outcome == 'success' }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: accuracy-report
+          path: results
+      - name: Keep the history
+        if: ${{ !cancelled() && steps.report.outcome == 'success' }}
+        uses: actions/cache/save@v4
+        with:
+          path: results/*/*/session.json
+          key: moeval-history-${{ github.run_id }}-${{ github.run_attempt }}

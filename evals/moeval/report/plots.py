@@ -1,0 +1,71 @@
+"""The geometry of the page's small plots. Positions run from 0 to 100."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from moeval.report.nights import Night
+from moeval.report.records import Status
+from moeval.verdict.results import TaskResult
+
+_LEAST_RATIO, _GREATEST_RATIO = 0.5, 16
+
+
+class ScorePlot(NamedTuple):
+    low: float
+    measured: float
+    high: float
+    reference: float | None
+    threshold: float | None
+
+
+class Stretch(NamedTuple):
+    """Nights in a row with one status."""
+
+    start: int
+    length: int
+    status: Status
+
+
+def score(task: TaskResult) -> ScorePlot | None:
+    if task.measured is None or task.interval is None:
+        return None
+    values = [task.interval[0], task.measured, task.interval[1]]
+    marks = [task.score.reference, task.score.threshold] if task.score else []
+    place = _scale(values + marks)
+    reference, threshold = map(place, marks) if marks else (None, None)
+    return ScorePlot(place(values[0]), place(values[1]), place(values[2]), reference, threshold)
+
+
+def ratio(times_healthy: float) -> float:
+    """On one logarithmic axis for the whole page, so that bars can be compared."""
+    clamped = min(max(times_healthy, _LEAST_RATIO), _GREATEST_RATIO)
+    return round(100 * math.log(clamped / _LEAST_RATIO) / math.log(_GREATEST_RATIO / _LEAST_RATIO), 1)
+
+
+def stretches(case: str, nights: Sequence[Night]) -> list[Stretch]:
+    statuses = (brief.status if (brief := night.briefs.get(case)) else None for night in nights)
+    found, start = [], 0
+    for status, group in itertools.groupby(statuses):
+        length = len(list(group))
+        if status is not None:
+            found.append(Stretch(start, length, status))
+        start += length
+    return found
+
+
+def trend(case: str, task: str, nights: Sequence[Night]) -> tuple[str, float, float] | None:
+    """A polyline's points, with nights along x, and the lowest and highest score."""
+    briefs = enumerate(night.briefs.get(case) for night in nights)
+    scores = {index: brief.scores[task] for index, brief in briefs if brief and task in brief.scores}
+    if len(scores) < 2:
+        return None
+    place = _scale(list(scores.values()))
+    points = " ".join(f"{index + 0.5},{100 - place(value):.0f}" for index, value in scores.items())
+    return points, min(scores.values()), max(scores.values())
+
+
+def _scale(values: Sequence[float]) -> Callable[[float], float]:
+    middle, span = (max(values) + min(values)) / 2, max(values) - min(values) or 1
+    return lambda value: round(50 + 88 * (value - middle) / span, 1)
