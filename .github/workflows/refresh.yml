@@ -1,0 +1,69 @@
+# References change only through a pull request. The repository must let Actions open one.
+name: Refresh references
+
+on:
+  workflow_dispatch:
+    inputs:
+      tests:
+        description: pytest arguments that select the tests whose rows to record
+        default: tests/accuracy
+        required: true
+      reason:
+        description: Why a result that fails its old row may replace it
+
+permissions:
+  contents: read
+
+concurrency: refresh
+
+jobs:
+  record:
+    runs-on: [self-hosted, gpu]
+    timeout-minutes: 480
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - run: make setup
+      - name: Record
+        shell: bash # for pipefail
+        run: |
+          .venv/bin/moeval refresh --tests="$TESTS" --reason="$REASON" | tee refresh.txt
+          git add --all references
+          git diff --cached --binary > references.patch
+        env:
+          MOEVAL_DATA: ${{ vars.MOEVAL_DATA }}
+          TESTS: ${{ inputs.tests }}
+          REASON: ${{ inputs.reason }}
+      - uses: actions/upload-artifact@v4
+        with:
+          name: refresh
+          path: |
+            refresh.txt
+            references.patch
+
+  # Apart, so that the job that runs models holds no token that can write.
+  propose:
+    needs: record
+    runs-on: ubuntu-latest
+    permissions:
+      contents: write
+      pull-requests: write
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/download-artifact@v5
+        with:
+          name: refresh
+      - name: Open a pull request
+        run: |
+          branch="refresh-references-$GITHUB_RUN_ID-$GITHUB_RUN_ATTEMPT"
+          git switch --create "$branch"
+          git apply --index references.patch
+          git -c user.name="github-actions[bot]" -c user.email="41898282+github-actions[bot]@users.noreply.github.com" \
+            commit --message "Refresh references"
+          git push origin "$branch"
+          { printf 'Old against new:\n\n'; head -c 50000 refresh.txt | sed 's/^/    /'; } > body.md
+          gh pr create --base "$GITHUB_REF_NAME" --title "Refresh references" --body-file body.md
+        env:
+          GH_TOKEN: ${{ github.token }}
