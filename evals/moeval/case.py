@@ -1,16 +1,17 @@
 """One configuration to measure or judge: everything that a child process needs to know."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from moeval.engines import autodeploy
 from moeval.engines.protocol import Engine
-from moeval.errors import BadInput, BadSetting
+from moeval.errors import BadInput, BadSetting, suggestion
 from moeval.models import Model
 from moeval.schema import parse
-from moeval.settings import FileSettings, Settings, merge
+from moeval.settings import FileSettings, Settings, flatten, merge
 from moeval.tasks.spec import TASK_SETTINGS, Task
 from moeval.verdict.results import CHECKS, Check
 
@@ -50,10 +51,7 @@ class Case:
             spelt_alike = map(autodeploy.translate, layers) if self.engine.name == "stack" else layers
             return self._with_defaults(merge(*spelt_alike))
         except BadSetting as error:
-            spellings = [error.key, *(alias for alias, key in autodeploy.ALIASES.items() if key == error.key)]
-            files = [layer for layer in layers if isinstance(layer, FileSettings)]
-            where = next(filter(None, (file.locate(key) for file in files for key in spellings)), None)
-            raise BadInput(f"{where}: {error}" if where else str(error)) from None
+            raise BadInput(_explained(error, layers)) from None
 
     def _with_defaults(self, defaults: Settings) -> Self:
         tokenizer = defaults.pop("tokenizer", None)
@@ -62,6 +60,20 @@ class Case:
         for_engine = {key: value for key, value in defaults.items() if key not in TASK_SETTINGS}
         tasks = tuple(task.with_defaults(for_tasks) for task in self.tasks)
         return replace(self, model=model, tasks=tasks, engine=self.engine.with_defaults(for_engine))
+
+
+def _explained(error: BadSetting, layers: Sequence[Settings]) -> str:
+    """With the file and line that it came from, and a task's setting that may have been meant."""
+    message = str(error)
+    if message.endswith(f"unknown setting {error.key!r}"):
+        message += suggestion(error.key, TASK_SETTINGS)
+    spellings = [error.key, *(alias for alias, key in autodeploy.ALIASES.items() if key == error.key)]
+    for layer in reversed(layers):
+        if isinstance(layer, FileSettings) and (where := next(filter(None, map(layer.locate, spellings)), None)):
+            return f"{where}: {message}"
+        if flatten(layer).keys() & spellings:
+            break
+    return message
 
 
 def data_from_environment() -> Path | None:

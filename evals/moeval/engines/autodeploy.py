@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from moeval.errors import BadSetting, IgnoredSetting
+from moeval.errors import BadSetting, IgnoredSetting, suggestion
 from moeval.settings import Settings, flatten, merge
 
 ALIASES = {
@@ -83,6 +83,8 @@ def translate(settings: Mapping[str, Any]) -> Settings:
         if key not in ALIASES and any(fnmatchcase(key, pattern) for pattern in _PATTERNS):
             ignored.append(".".join(key.split(".")[:3]))
             continue
+        if key not in ALIASES and key.startswith(("moe_config.", "model_kwargs.")):
+            raise BadSetting(f"unknown setting {key!r}{suggestion(key, ALIASES)}", key)
         for ours, meant in _BY_VALUE.get((key, str(value).lower()), {ALIASES.get(key, key): value}).items():
             if ours in translated and translated[ours] != meant:
                 raise BadSetting(f"{spelt[ours]} and {key} both set {ours}, to different values", key)

@@ -116,7 +116,7 @@ def open_lm_eval(
     with redirect_stdout(sys.stderr):
         try:
             model_class = _find(name)
-            arguments = _defaults(model_class, checkpoint, arguments) | arguments
+            arguments = _arguments(model_class, checkpoint, arguments)
             model = model_class.create_from_arg_obj(arguments)
         except ImportError as error:
             raise Unavailable(f"lm-eval's {name!r} cannot be loaded here: {first_line(error)}") from None
@@ -140,8 +140,9 @@ def _find(name: str) -> Any:
     return get_model(name)
 
 
-def _defaults(model_class: Any, checkpoint: Checkpoint, given: dict[str, Any]) -> dict[str, Any]:
-    takes = inspect.signature(model_class).parameters
+def _arguments(model_class: Any, checkpoint: Checkpoint, given: dict[str, Any]) -> dict[str, Any]:
+    # Subclasses pass their other arguments up.
+    takes = {name for kind in model_class.__mro__[:-1] for name in inspect.signature(kind.__init__).parameters}
     defaults = {}
     if "pretrained" in takes and "pretrained" not in given:
         defaults["pretrained"] = str(checkpoint.folder)
@@ -151,4 +152,5 @@ def _defaults(model_class: Any, checkpoint: Checkpoint, given: dict[str, Any]) -
         defaults["softmax_dtype"] = "float32"  # else the model's, and bfloat16's rounding would pass for drift
     if "device" in takes and not torch.cuda.is_available():
         defaults["device"] = "cpu"
-    return defaults
+    # To a class that takes no `dtype`, as those for APIs, it is only declared.
+    return defaults | {key: value for key, value in given.items() if key != "dtype" or key in takes}

@@ -47,6 +47,9 @@ async def by_following(client: Client, request: Score) -> Reply:
     window = _WINDOW
     while expected := request.tokens[len(read) : len(read) + window]:
         prompt = request.prompt + request.tokens[: len(read)]
+        if client.names.ends_inside_a_character(prompt):  # llama-server fails on the text that would follow
+            read.append((UNKNOWN, None))
+            continue
         completion = await client.complete(prompt, len(expected), logprobs=client.top_logprobs)
         steps = _generated(client, completion)
         # llama-server leaves parts of a character out of its list, so a difference in a short list has no known place.

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, model_validator
 
 Name = int | str  # a token as a server names it: by id, or by its text
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 class _Wire(BaseModel):
@@ -91,8 +92,11 @@ class Names:
         return [self._step(*entry) for entry in zip(listed.tokens, listed.token_logprobs, tops, strict=True)]
 
     def namesakes(self, token: int) -> tuple[int, ...]:
-        """The tokens that the server names as it names `token`. None, for a part of a character."""
+        """The tokens that the server names as it names `token`: none, for a part of a character."""
         return self._ids(self.tokenizer.decode([token])) if self.by_text else (token,)
+
+    def ends_inside_a_character(self, tokens: tuple[int, ...]) -> bool:
+        return self.tokenizer.decode(list(tokens[-4:])).endswith(_BROKEN)  # a character has four bytes at most
 
     def _step(self, name: Name, logprob: float | None, top: dict[Any, float] | None) -> Step:
         values = ({} if logprob is None else {name: logprob}) | (top or {})
@@ -116,6 +120,6 @@ class Names:
     def _ids_by_text(self) -> dict[str, tuple[int, ...]]:
         found: dict[str, tuple[int, ...]] = defaultdict(tuple)
         for token, text in enumerate(self.tokenizer.batch_decode([[token] for token in range(len(self.tokenizer))])):
-            if "\N{REPLACEMENT CHARACTER}" not in text:
+            if _BROKEN not in text:
                 found[text] += (token,)
         return dict(found)

@@ -1,0 +1,25 @@
+"""Small cases on the canary's tasks."""
+
+import functools
+from pathlib import Path
+
+from moeval import Task, canary
+from moeval.case import Case
+from moeval.models import Checkpoint, Model
+
+MODEL = Model(name=canary.NAME)
+
+
+def case(engine, references=Path("none"), *tasks, **fields):
+    tasks = tasks or (Task("canary_choice", samples=8),)
+    return Case(model=MODEL, engine=engine, tasks=tasks, references=references, **fields)
+
+
+@functools.cache
+def checkpoint():
+    return Checkpoint(MODEL)
+
+
+def answer(engine, *requests):
+    with engine.open(checkpoint(), strict=True) as session:
+        return session.answer(requests, lambda count: None)

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from moeval.runs import UNKNOWN
+from moeval.verdict.drift import CONFIDENCE, check_drift
+from unit.verdict.builders import FAR_RIVAL, PICK, RIVAL, moved, probes, readings
+
+STORED = probes()
+
+
+def check(changes, stored=STORED, multiple=1.5, **how):
+    return check_drift(stored, readings(changes, ["decode"], **how), "decode", multiple)
+
+
+def test_the_bound_is_scipys_t_bound_on_log_ratios():
+    ratios = np.random.default_rng(0).lognormal(0.5, 0.4, (32, 1))
+    bound = stats.ttest_1samp(np.log(ratios[:, 0]), 0, alternative="greater").confidence_interval(CONFIDENCE).low
+    assert check(moved() * ratios).lower_bound == pytest.approx(np.exp(bound))
+
+
+def test_it_fails_past_the_multiple_whichever_way_values_move():
+    assert [check(moved(ratio)).failed for ratio in (0, 1, 1.49, 1.51, -1.51)] == [False, False, False, True, True]
+    assert check(moved(2) * np.resize([1, -1], 64)).failed
+    assert not check(moved(2), multiple=3).failed
+
+
+def test_float32_rounding_is_not_drift():
+    exact = probes(healthy=1e-7, p99=1e-6)
+    assert [check(np.full((32, 64), change), exact).failed for change in (5e-5, 2e-4)] == [False, True]
+
+
+@pytest.mark.parametrize(("p99", "limit"), [(0.1, 3.0), (0.001, 1.0)])
+def test_two_probes_with_a_ruined_token_fail_though_the_mean_does_not(p99, limit):
+    def with_ruined(rows, size):
+        changes = moved()
+        changes[rows, [5, 9]] = size
+        return check(changes, probes(p99=p99))
+
+    finding = with_ruined([3, 20], 1.01 * limit)
+    assert (finding.failed, finding.tail_probes, finding.lower_bound < 1.5) == (True, ["task/3", "task/20"], True)
+    assert {(token.probe, token.position) for token in finding.worst[:2]} == {("task/3", 5), ("task/20", 9)}
+    assert not with_ruined([3, 20], 0.99 * limit).failed
+    assert not with_ruined([3, 3], 1.01 * limit).failed
+
+
+@pytest.mark.parametrize(("pick", "failed"), [(RIVAL, False), (UNKNOWN, False), (FAR_RIVAL, True), (12345, True)])
+def test_a_pick_that_the_reference_rejects_is_drift_even_with_right_values(pick, failed):
+    picks = np.full((32, 64), PICK)
+    picks[:2, 10] = pick
+    assert check(moved(), picks=picks).failed is failed
+
+
+def test_unread_tokens_neither_count_as_change_nor_dilute_it():
+    changes = moved(1.6)
+    changes[:, :16] = -0.5
+    partial = [reading.model_copy(update={"unread": list(range(16))}) for reading in readings(changes, ["decode"])]
+    finding = check_drift(STORED, partial, "decode", 1.5)
+    assert (finding.ratio, finding.unread) == (pytest.approx(1.6), 32 * 16)
