@@ -15,6 +15,11 @@ class KvCacheConfig(_Section):
     tokens_per_block: Literal[16, 32, 64, 128] = 16
     enable_block_reuse: bool = True
 
+    @field_validator("tokens_per_block", mode="before")
+    @classmethod
+    def _may_be_quoted(cls, value: Any) -> Any:
+        return int(value) if isinstance(value, str) and value.isdecimal() else value
+
 
 class CudaGraphConfig(_Section):
     enabled: bool | None = None  # None: on wherever it can be

@@ -15,7 +15,7 @@ def _copy_heads(
     source, cache, token_stride, head_stride, slot, HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr
 ):
     place = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = (place < HEADS * DIM) & (slot >= 0)
+    inside = place < HEADS * DIM
     row = source + tl.program_id(0).to(tl.int64) * token_stride
     tl.store(
         cache + slot * HEADS * DIM + place, tl.load(row + place // DIM * head_stride + place % DIM, inside), inside
@@ -28,6 +28,8 @@ def _store(
     HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     slot = tl.load(slots + tl.program_id(0)).to(tl.int64)
+    if slot < 0:
+        return
     _copy_heads(key, keys, key_token_stride, key_head_stride, slot, HEADS, KEY_DIM, BLOCK)
     _copy_heads(value, values, value_token_stride, value_head_stride, slot, HEADS, VALUE_DIM, BLOCK)
 

@@ -1,9 +1,11 @@
 """FP8 block scaling of the routed experts, simulated by rounding values and multiplying in float32."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch.nn import functional
 
 BLOCK = 128
@@ -47,3 +49,14 @@ def _forward(
 def simulate(experts: Any, *, round_weights: bool) -> None:
     """Make one layer's experts compute as FP8 would. Weights from an FP8 checkpoint are rounded already."""
     experts.forward = partial(_forward, experts, round_weights)
+
+
+def scaled_back(files: list[Path], dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """An FP8 checkpoint's tensors, with each block multiplied by its scale."""
+    state = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    for name in [name for name, tensor in state.items() if tensor.dtype == torch.float8_e4m3fn]:
+        if (scales := state.pop(f"{name}_scale_inv", None)) is None:
+            raise ValueError(f"it lacks the scales of {name}")
+        rows, columns = (torch.arange(side) // BLOCK for side in state[name].shape[-2:])
+        state[name] = (state[name].float() * scales[..., rows[:, None], columns]).to(dtype)
+    return state

@@ -1,5 +1,8 @@
 """Loads a checkpoint with transformers alone, with every implementation named."""
 
+import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,10 +33,8 @@ def resolve(config: TransformersConfig, checkpoint: Checkpoint) -> TransformersC
 def load(checkpoint: Checkpoint, config: TransformersConfig) -> Any:
     checkpoint.weight_files()
     transformers.logging.disable_progress_bar()
-    dequantize = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
     try:
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder,
+        model, loading = _from_pretrained(checkpoint, getattr(torch, config.dtype))(
             dtype=getattr(torch, config.dtype),
             device_map=config.device,
             experts_implementation=config.experts_implementation,
@@ -41,7 +42,6 @@ def load(checkpoint: Checkpoint, config: TransformersConfig) -> Any:
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
-            **(dequantize if checkpoint.quant_algo else {}),
         )
     except torch.OutOfMemoryError:
         raise
@@ -53,3 +53,14 @@ def load(checkpoint: Checkpoint, config: TransformersConfig) -> Any:
         for experts in experts_modules(model):
             fp8.simulate(experts, round_weights=checkpoint.quant_algo is None)
     return model.eval()
+
+
+def _from_pretrained(checkpoint: Checkpoint, dtype: torch.dtype) -> Callable[..., Any]:
+    if checkpoint.quant_algo is None:
+        return partial(transformers.AutoModelForCausalLM.from_pretrained, checkpoint.folder)
+    # transformers infers the block size from the count of scales, which is wrong where 128 does not divide a width.
+    config = copy.deepcopy(checkpoint.config)
+    del config.quantization_config
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    state = fp8.scaled_back(checkpoint.weight_files(), dtype)
+    return partial(model_class.from_pretrained, None, config=config, state_dict=state)

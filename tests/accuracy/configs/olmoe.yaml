@@ -1,0 +1,4 @@
+protocol: trtllm
+
+dtype: bfloat16
+moe_backend: triton

@@ -1,0 +1,49 @@
+import pytest
+
+import canary_matrix as matrix
+from moeval import AccuracySuite, Stack, Task
+
+HOPPER = pytest.mark.gpu(min_sm=90)
+
+
+def tasks(samples=None):
+    return Task("canary_choice", samples=samples), Task("canary_math", samples=samples)
+
+
+def check_row(gate, row, device, samples):
+    engine = gate.check(Stack(device=device, **matrix.settings_of(row)), *tasks(samples)).engine
+    assert engine.not_exercised == []
+    assert matrix.counters_of(row) <= set(engine.counters)
+
+
+class TestCanaryMoE(AccuracySuite):
+    model = "canary"
+
+    def test_default(self, gate):
+        gate.check(Stack(), *tasks())
+
+    def test_float32(self, gate):
+        gate.check(Stack(dtype="float32"), *tasks(128))
+
+    @HOPPER
+    @pytest.mark.parametrize(
+        ("backend", "graphs"),
+        [("triton", True), ("triton", False), ("grouped", True), ("grouped", False), ("vanilla", False)],
+    )
+    def test_bf16(self, gate, backend, graphs):
+        result = gate.check(Stack(moe_backend=backend, cuda_graph_config={"enabled": graphs}), *tasks())
+        assert ("graph_replays" in result.engine.counters) == graphs
+
+    @pytest.mark.parametrize("row", matrix.ON_CPU)
+    def test_pairs_on_cpu(self, gate, row):
+        check_row(gate, row, "cpu", samples=32)
+
+    @HOPPER
+    @pytest.mark.parametrize("row", matrix.ON_GPU)
+    def test_pairs_on_gpu(self, gate, row):
+        check_row(gate, row, "cuda", samples=256)
+
+    @pytest.mark.gpu(count=2)
+    @pytest.mark.parametrize("attention_dp", [False, True])
+    def test_nccl(self, gate, attention_dp):
+        gate.check(Stack(tp_size=2, enable_attention_dp=attention_dp, distributed_backend="nccl"), *tasks(256))

@@ -1,0 +1,97 @@
+"""The stack's features as levels, and few combinations that between them hold every valid pair of levels."""
+
+import itertools
+
+# Each feature's levels, with their settings and the counter that must move if the level did anything.
+FEATURES = {
+    "backend": {name: ({"moe_backend": name}, None) for name in ("triton", "grouped", "vanilla")},
+    "precision": {"bf16": ({}, "moe_calls"), "fp8": ({"quant_algo": "FP8_BLOCK_SCALES"}, "fp8_moe_calls")},
+    "graphs": {
+        "eager": ({"cuda_graph_config.enabled": False}, None),
+        "graphs": ({"cuda_graph_config": {"enabled": True, "piecewise": False}}, "graph_replays"),
+        "piecewise": ({"cuda_graph_config": {"enabled": True, "piecewise": True}}, "piecewise_replays"),
+    },
+    "ranks": {
+        "single": ({}, None),
+        "ep2": ({"tp_size": 2, "moe_ep_size": 2, "distributed_backend": "gloo"}, "collectives"),
+        "tp2": ({"tp_size": 2, "moe_tp_size": 2, "distributed_backend": "gloo"}, "collectives"),
+        "dp2": ({"tp_size": 2, "enable_attention_dp": True, "distributed_backend": "gloo"}, "collectives"),
+    },
+}
+SWITCHES = {
+    "stacked": ("transforms.fuse_moe.enabled", True, False, None),
+    "fused": ("transforms.elementwise_fusion.enabled", True, False, "fused_elementwise_calls"),
+    "streams": ("transforms.multi_stream_moe.enabled", True, False, "side_stream_forks"),
+    "reuse": ("kv_cache_config.enable_block_reuse", True, False, "reused_blocks"),
+    "moe_chunks": ("moe_max_num_tokens", 400, None, "moe_chunks"),
+    "small_steps": ("max_num_tokens", 700, None, "prefill_chunks"),
+    "small_cache": ("kv_cache_config.max_tokens", 12288, None, "cache_waits"),
+}
+FEATURES |= {
+    name: {name: ({key: on}, counter), f"no_{name}": ({key: off}, None)}
+    for name, (key, on, off, counter) in SWITCHES.items()
+}
+LEVELS = {level: entry for levels in FEATURES.values() for level, entry in levels.items()}
+NEEDS_GPU = {"triton", "graphs", "piecewise", "streams"}
+CONFLICTS = [
+    *itertools.product(["graphs", "piecewise"], ["vanilla", "ep2", "tp2", "dp2"]),
+    *itertools.product(["no_stacked"], ["triton", "grouped"]),
+    ("fp8", "grouped"),
+]
+
+# A switch that a row leaves out is off.
+ON_CPU = [
+    "grouped-bf16-eager-dp2-stacked-small_cache",
+    "grouped-bf16-eager-ep2-stacked-fused-reuse-small_steps",
+    "grouped-bf16-eager-single-stacked-fused-reuse-small_steps",
+    "grouped-bf16-eager-tp2-stacked-moe_chunks-small_steps-small_cache",
+    "vanilla-bf16-eager-dp2-fused-moe_chunks-small_steps",
+    "vanilla-bf16-eager-single-stacked-moe_chunks",
+    "vanilla-fp8-eager-dp2-stacked-fused-reuse-moe_chunks",
+    "vanilla-fp8-eager-ep2-moe_chunks-small_cache",
+    "vanilla-fp8-eager-single-fused-reuse-moe_chunks-small_cache",
+    "vanilla-fp8-eager-tp2-fused-small_steps",
+    "vanilla-fp8-eager-tp2-stacked-reuse",
+]
+ON_GPU = [
+    "triton-fp8-piecewise-single-stacked-fused-streams-reuse-moe_chunks-small_steps-small_cache",
+    "triton-bf16-piecewise-single-stacked-fused-streams-reuse-moe_chunks-small_steps-small_cache",
+    "grouped-bf16-eager-dp2-stacked-fused-streams-reuse-small_cache",
+    "grouped-bf16-eager-ep2-stacked-reuse-moe_chunks-small_steps-small_cache",
+    "grouped-bf16-eager-tp2-stacked-reuse-moe_chunks-small_steps-small_cache",
+    "grouped-bf16-graphs-single-stacked-moe_chunks-small_steps",
+    "grouped-bf16-piecewise-single-stacked",
+    "triton-bf16-eager-dp2-stacked-reuse-small_steps",
+    "triton-fp8-eager-ep2-stacked-fused-streams-moe_chunks-small_steps",
+    "triton-fp8-eager-tp2-stacked-streams",
+    "triton-fp8-graphs-single-stacked-fused-streams-moe_chunks-small_steps-small_cache",
+    "triton-fp8-graphs-single-stacked-reuse-small_cache",
+    "vanilla-bf16-eager-ep2-stacked-fused-streams-reuse-moe_chunks-small_steps",
+    "vanilla-bf16-eager-single-fused-streams-reuse-small_steps-small_cache",
+    "vanilla-bf16-eager-tp2-fused-reuse-moe_chunks-small_steps-small_cache",
+    "vanilla-fp8-eager-dp2-fused-moe_chunks-small_cache",
+    "vanilla-fp8-eager-ep2",
+]
+
+
+def levels_of(row):
+    named = row.split("-")
+    return [*named, *(f"no_{name}" for name in SWITCHES if name not in named)]
+
+
+def settings_of(row):
+    return {key: value for level in levels_of(row) for key, value in LEVELS[level][0].items()}
+
+
+def counters_of(row):
+    return {counter for level in levels_of(row) if (counter := LEVELS[level][1])}
+
+
+def pairs_in(combinations):
+    return {frozenset(pair) for levels in combinations for pair in itertools.combinations(levels, 2)}
+
+
+def valid_combinations(*, gpu):
+    for levels in itertools.product(*FEATURES.values()):
+        if not any(a in levels and b in levels for a, b in CONFLICTS) and (gpu or NEEDS_GPU.isdisjoint(levels)):
+            yield levels

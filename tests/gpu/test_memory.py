@@ -1,0 +1,64 @@
+"""Each measurement is made in a new process, whose allocator has no history."""
+
+import json
+import math
+import multiprocessing
+import struct
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+import transformers
+
+import gpu_memory
+import tiny_models as tiny
+
+pytestmark = pytest.mark.gpu(min_sm=89)
+
+
+def in_new_processes(function, *argument_lists):
+    with ProcessPoolExecutor(len(argument_lists), multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        return list(pool.map(function, *zip(*argument_lists, strict=True)))
+
+
+def test_reserved_memory_grows_with_neither_layers_nor_captured_sizes():
+    ten = [1, 2, 4, 8, 16, 32, 64, 128, 192, 256]
+    base, deeper, more_sizes = in_new_processes(gpu_memory.working_memory, (2, [256]), (16, [256]), (2, ten))
+    print(f"beside weights and cache, MiB: {base >> 20}; 16 layers {deeper >> 20}; ten sizes {more_sizes >> 20}")
+    assert deeper <= 1.02 * base
+    assert more_sizes <= 1.1 * base
+
+
+def write_hollow_checkpoint(folder, config):
+    """Per-expert tensors of zeros in a sparse file, which takes no time to write and no disk."""
+    with torch.device("meta"):
+        state = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+    shapes = {name: list(tensor.shape) for name, tensor in state.items() if ".experts." not in name}
+    size, width = config.hidden_size, config.moe_intermediate_size
+    for layer in range(config.num_hidden_layers):
+        for expert in range(config.num_experts):
+            for name, shape in (("gate", [width, size]), ("up", [width, size]), ("down", [size, width])):
+                shapes[f"model.layers.{layer}.mlp.experts.{expert}.{name}_proj.weight"] = shape
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 64)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(file.tell() + end)
+    config.save_pretrained(folder)
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("mode", ["stacking", "quantising", "sharding"])
+def test_loading_peaks_under_the_final_model_plus_two_layers(tmp_path, mode):
+    card, layer = torch.cuda.get_device_properties(0).total_memory, 2 * 3 * 32 * 2048 * 3072
+    shape = {"hidden_size": 2048, "num_experts": 32, "moe_intermediate_size": 3072, "mlp_only_layers": []}
+    layers = math.ceil(0.52 * card / layer)
+    write_hollow_checkpoint(tmp_path, tiny.config_of("qwen3_moe", num_hidden_layers=layers, dtype="bfloat16", **shape))
+    [(peak, final)] = in_new_processes(gpu_memory.loading_peak, (tmp_path, mode))
+    print(f"{mode}, GiB: card {card / 2**30:.1f}, final {final / 2**30:.2f}, peak {peak / 2**30:.2f}, {layers} layers")
+    assert final > (0.5 if mode == "stacking" else 0.25) * card
+    assert peak < final + 2 * final / layers

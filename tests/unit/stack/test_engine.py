@@ -1,0 +1,82 @@
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+
+import tiny_models as tiny
+from moestack.config import StackConfig
+from moestack.errors import RankFailed, Refused
+from moestack.moe.vanilla import vanilla
+from moestack.transforms.fuse_moe import shard_of
+
+CPU = {"device": "cpu"}
+
+
+def test_requests_that_outgrow_the_cache_wait():
+    folder, model = tiny.saved("mixtral")
+    work = tiny.jobs((37, 41, 1, 20, 44, 40))
+    with tiny.engine(folder, kv_cache_config={"max_tokens": 48}, **CPU) as engine:
+        torch.testing.assert_close(tiny.logprobs(engine, work), tiny.expected_logprobs(model, work), atol=1e-4, rtol=0)
+        assert engine.counters()["cache_waits"] > 0
+        with pytest.raises(Refused, match="needs 49 tokens, and kv_cache_config allows 48"):
+            engine.run(tiny.jobs((46,)))
+        with pytest.raises(Refused, match="outside the model's vocabulary"):
+            engine.run([tiny.Job((tiny.VOCABULARY,), 1)])
+
+
+def test_moe_chunks_are_near_equal_and_bounded():
+    sizes = []
+
+    def spy(hidden, *rest):
+        sizes.append(len(hidden))
+        return vanilla(hidden, *rest)
+
+    def watch(runner):
+        runner.layers[0].mlp.experts.backend = spy
+
+    with tiny.engine(tiny.saved("mixtral")[0], moe_max_num_tokens=16, hooks=(watch,), **CPU) as engine:
+        sizes.clear()
+        engine.run([tiny.Job((3,) * 50, 1)])
+    assert sizes == [13, 13, 12, 12]
+
+
+def test_the_workspace_is_bounded_by_the_chunk_and_shared_by_layers():
+    settings = {"moe_backend": "triton", "moe_max_num_tokens": 4, "max_num_tokens": 16}
+    with tiny.engine(tiny.saved("mixtral")[0], **settings) as engine:
+        engine.run([tiny.Job((3,) * 12, 1)])
+        buffers = engine.ranks.runner.context.workspace.buffers
+    assert sum(len(buffer) for name, buffer in buffers.items() if name.startswith("moe.")) == 4 * 2 * (64 + 48) * 4
+
+
+@pytest.mark.parametrize("fp8", [None, "FP8_BLOCK_SCALES"])
+@pytest.mark.parametrize(("groups", "slices"), [(4, 1), (1, 4), (2, 2), (7, 1)])
+def test_shards_cover_every_column_of_every_expert_once(groups, slices, fp8):
+    config = StackConfig(tp_size=groups * slices, moe_ep_size=groups, quant_algo=fp8)
+    shards = [shard_of(config, rank, 5, 160) for rank in range(config.tp_size)]
+    covered = sorted((expert, column) for shard in shards for expert in shard.experts for column in shard.columns)
+    assert covered == [(expert, column) for expert in range(5) for column in range(160)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "settings"),
+    [
+        # Biases with a sliced width; uneven experts; and three of four ranks with no sequence.
+        ("gpt_oss", {}, {"tp_size": 4, "moe_tp_size": 2, "enable_attention_dp": True}),
+        # One rank has no expert, and the shared expert must be added once.
+        ("qwen2_moe", {"num_experts": 3}, {"tp_size": 4}),
+    ],
+)
+def test_ranks_agree_with_transformers_and_a_dead_one_is_an_error(kind, changes, settings):
+    folder, model = tiny.saved(kind, **changes)
+    work = tiny.jobs((37, 41, 1, 20, 5, 6, 7, 8, 30, 9))
+    with tiny.engine(folder, **settings, **CPU) as engine:
+        torch.testing.assert_close(tiny.logprobs(engine, work), tiny.expected_logprobs(model, work), atol=1e-4, rtol=0)
+        assert ("idle_ranks" in engine.counters()) == ("enable_attention_dp" in settings)
+        ranks = psutil.Process(engine.ranks._launcher.pid).children()
+        assert len(ranks) == 4
+        os.kill(ranks[2].pid, signal.SIGKILL)
+        with pytest.raises(RankFailed, match="rank"):
+            engine.run(work)
+    assert not any(rank.is_running() for rank in ranks)

@@ -1,0 +1,118 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import tiny_models as tiny
+from moestack.errors import CannotRun, Refused
+from moestack.moe.layer import FusedMoE
+from moestack.runtime import memory
+from moestack.twins.fp8 import quantize
+from moeval.engines.protocol import Score
+from moeval.engines.specs import Stack, Transformers
+from moeval.models import Checkpoint, Model
+
+FP8 = {"quant_algo": "FP8_BLOCK_SCALES"}
+RAGGED = {"hidden_size": 144, "moe_intermediate_size": 160}  # neither is a multiple of 128
+
+
+def edited(source, folder, edit, **config):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    tensors = load_file(source / "model.safetensors")
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | config))
+    return folder
+
+
+def as_fp8(source, folder, marker):
+    def edit(tensors):
+        for name in [name for name in tensors if marker in name and name.endswith("proj.weight")]:
+            tensors[name], tensors[f"{name}_scale_inv"] = quantize(tensors[name])
+
+    scheme = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
+    return edited(source, folder, edit, quantization_config=scheme)
+
+
+def scores(engine, folder):
+    requests = [Score(job.prompt, job.forced) for job in tiny.jobs()]
+    with engine.open(Checkpoint(Model(name=str(folder))), strict=True) as session:
+        return torch.tensor([reply.logprobs for reply in session.answer(requests, lambda _: None)])
+
+
+@pytest.mark.parametrize("settings", [{}, FP8], ids=["transformers' loader", "streamed"])
+def test_per_expert_weights_end_up_stacked_and_nowhere_else(settings):
+    folder, _ = tiny.saved("mixtral")
+    assert any(".experts.4.w1." in name for name in load_file(folder / "model.safetensors"))
+    with tiny.engine(folder, device="cpu", **settings) as engine:
+        model = engine.ranks.runner.model
+        layers = [module.weights for module in model.modules() if isinstance(module, FusedMoE)]
+        assert [name for name, _ in model.named_parameters() if "experts" in name] == []
+    assert [(w.gate_up.weight.shape, w.down.weight.shape) for w in layers] == [((5, 96, 64), (5, 64, 48))] * 2
+
+
+@pytest.mark.parametrize("settings", [{}, FP8], ids=["transformers' loader", "streamed"])
+@pytest.mark.parametrize(
+    ("kind", "lost", "named"),
+    [
+        ("mixtral", "layers.1.block_sparse_moe.experts.4.w3.weight", "layer 1's experts.4.up_proj"),
+        ("mixtral", "layers.0.self_attn.o_proj.weight", "layers.0.self_attn.o_proj.weight"),
+        ("granitemoe", "layers.1.block_sparse_moe.output_linear.weight", "layer 1's experts.down_proj"),
+        ("gpt_oss", "layers.0.mlp.experts.down_proj_bias", "layer 0's experts.down_proj_bias"),
+        ("gemma4_text", "layers.0.layer_scalar", "layer_scalar"),
+    ],
+)
+def test_a_missing_tensor_is_named(tmp_path, kind, lost, named, settings):
+    folder = edited(tiny.saved(kind)[0], tmp_path, lambda tensors: tensors.pop(f"model.{lost}"))
+    with pytest.raises(Refused, match=f"lacks .*{named}"):
+        tiny.engine(folder, device="cpu", **settings)
+
+
+@pytest.mark.parametrize("change", [{"intermediate_size": 32}, {"vocab_size": 90}, {"num_local_experts": 4}])
+def test_a_tensor_of_another_shape_is_named(tmp_path, change):
+    with pytest.raises(Refused, match=r"config\.json says"):
+        tiny.engine(edited(tiny.saved("mixtral")[0], tmp_path, len, **change), device="cpu")
+
+
+def test_fp8_agrees_with_the_independent_simulation_and_differs_from_float32():
+    folder, _ = tiny.saved("qwen3_moe", **RAGGED)
+    stack, simulated = (scores(engine(device="cpu", **FP8), folder) for engine in (Stack, Transformers))
+    assert (stack - simulated).abs().mean() < 0.05 * (stack - scores(Stack(device="cpu"), folder)).abs().mean()
+
+
+def test_a_ready_fp8_checkpoint_gives_what_quantising_on_load_gives(tmp_path):
+    folder, _ = tiny.saved("qwen3_moe", **RAGGED)
+    ready = scores(Stack(device="cpu"), as_fp8(folder, tmp_path, ".experts."))
+    assert torch.equal(ready, scores(Stack(device="cpu", **FP8), folder))
+
+
+def test_both_engines_read_a_checkpoint_whose_every_projection_is_fp8(tmp_path):
+    folder = as_fp8(tiny.saved("qwen3_moe", **RAGGED)[0], tmp_path, "layers.")
+    stack, trusted = (scores(engine(device="cpu"), folder) for engine in (Stack, Transformers))
+    assert (stack - trusted).abs().mean() < 1e-3
+
+
+def test_an_fp8_weight_without_its_scale_is_named(tmp_path):
+    ready = as_fp8(tiny.saved("qwen3_moe", **RAGGED)[0], tmp_path / "ready", ".experts.")
+    name = "model.layers.1.mlp.experts.2.up_proj.weight_scale_inv"
+    with pytest.raises(Refused, match=r"lacks a scale .* experts\.2\.up_proj"):
+        tiny.engine(edited(ready, tmp_path / "broken", lambda tensors: tensors.pop(name)), device="cpu", **FP8)
+
+
+@pytest.mark.parametrize("kind", tiny.SHAPES)
+def test_random_weights_are_seeded_and_need_no_files(kind):
+    results = []
+    for _ in range(2):
+        with tiny.engine(None, tiny.config_of(kind), load_format="dummy", dtype="bfloat16", device="cpu") as engine:
+            results.append(tiny.logprobs(engine, tiny.jobs()))
+    assert torch.equal(*results)
+    assert results[0].std() > 0
+
+
+def test_a_model_that_cannot_fit_gets_the_numbers_and_the_setting(monkeypatch):
+    monkeypatch.setattr(memory, "free_memory", lambda _: 2**30)
+    config = tiny.config_of("mixtral", hidden_size=4096, intermediate_size=14336)
+    with pytest.raises(CannotRun, match=r"need 6\.9\d GiB, and 1\.00 GiB is free .* set quant_algo"):
+        tiny.engine(None, config, load_format="dummy", device="cpu")
