@@ -100,7 +100,7 @@ def _for_tests(arguments: list[str], options: "Options", list_unused: bool) -> i
     _print(f"not followed: {test.test}: {test.why}" for test in unseen)
     if list_unused:
         rows = list(needs.unused(needed, unseen, (case.references for _, case in plan.cases)))
-        _print([*rows, f"{len(rows)} unused rows" + (", leaving out the models not followed" if unseen else "")])
+        _print([*rows, f"{len(rows)} unused rows"])
         return 0
     asking = {test for test, _ in plan.cases}
     lacking = [test for test in unseen if test.unreachable or not (test.skipped or test.test in asking)]

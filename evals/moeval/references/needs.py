@@ -62,14 +62,17 @@ def gather(plan: Plan) -> tuple[list[Need], list[Unseen]]:
 
 
 def unused(needs: Iterable[Need], unseen: Iterable[Unseen], folders: Iterable[Path]) -> Iterator[str]:
-    """A line for each row. Nothing is said of a model whose tests could not all be followed."""
+    """A line for each row. One whose model has a test that could not be followed says so."""
     found = (Store(need.case.references).find(need.key, with_evidence=False) for need in needs)
-    used, in_doubt = {reference.location for reference in found if reference}, {test.model for test in unseen}
+    used, in_doubt = (
+        {reference.location for reference in found if reference},
+        {test.model: test.test for test in unseen},
+    )
     for file in sorted(file for folder in set(folders) for file in folder.glob("*.yaml")):
         document = yamlfile.load_yaml(read_text(file, yamlfile.MAX_BYTES), str(file), last_key_wins=True) or {}
         if not isinstance(document, Mapping) or not all(isinstance(rows or [], list) for rows in document.values()):
             raise BadInput(f"{file}: expected model names, each with a list of rows")
         for model, rows in document.items():
-            for index in range(0 if model in in_doubt else len(rows or [])):
+            for index in range(len(rows or [])):
                 if (location := f"{file}:{rows.lc.item(index)[0] + 1}") not in used:
-                    yield f"{location}: {model}"
+                    yield f"{location}: {model}" + (f", unless {in_doubt[model]} uses it" if model in in_doubt else "")

@@ -66,7 +66,8 @@ class Controller:
             self._update(problems=self._problems, briefs={case: r.brief() for case, r in self._records.items()})
         if self._folder and not self._config.option.moeval_out:
             sessions.trim_cache(self._folder)
-        if self._problems and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+        bad = self._problems or any(record.failed for record in self._records.values())
+        if bad and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -52,7 +52,7 @@ class Gate:
             data=_short(typed_in / option.moeval_data) if option.moeval_data else data_from_environment(),
             references=_short(typed_in / option.moeval_references if option.moeval_references else references),
             no_reference=option.moeval_no_reference or no_reference_from_environment(),
-            checks=(checks,) if isinstance(checks, str) else tuple(checks),
+            checks=tuple(checks),
             extra_acc_spec=extra_acc_spec,
             fault=fault,
         )

@@ -61,7 +61,7 @@ def test_each_needed_row_is_recorded_once_over_all_its_items(repository, refresh
     assert count == "2 unused rows"
 
 
-def test_rows_of_a_test_that_could_not_be_followed_are_not_called_unused(repository, refresh):
+def test_rows_of_a_test_that_could_not_be_followed_are_marked_as_in_doubt(repository, refresh):
     skipped = """
 class TestRetired(AccuracySuite):
     model = "retired/model"
@@ -74,7 +74,8 @@ class TestRetired(AccuracySuite):
     assert refresh("--unused").output.splitlines() == [
         "not followed: test_suite.py::TestRetired::test_it: skipped: for now",
         "references/canary_choice.yaml:3: canary",
-        "1 unused rows, leaving out the models not followed",
+        "references/canary_choice.yaml:6: retired/model, unless test_suite.py::TestRetired::test_it uses it",
+        "2 unused rows",
     ]
 
 

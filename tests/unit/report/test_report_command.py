@@ -41,7 +41,7 @@ def test_the_page_and_the_markdown_show_each_case_as_what_it_is(bad_week):
     ran, page, markdown = report(bad_week)
     assert ran.exit_code == 0
     assert "night day6: 1 REGRESSION, 1 ERROR, 1 PASS" in ran.output
-    cases = [(found["data-status"], "open" in found) for tag, found in elements(page) if tag == "details"]
+    cases = [(found["data-status"], "open" in found) for _, found in elements(page) if "data-status" in found]
     assert cases == [("REGRESSION", True), ("ERROR", True), ("PASS", False)]
     assert "2 of 3 cases need attention" in page
     assert re.findall(r"First bad commit <code>(\w+)", page) == ["commit4", "commit6"]
@@ -98,6 +98,7 @@ const box = (selector) => document.querySelector(selector).getBoundingClientRect
 const middle = (selector) => box(selector).x + box(selector).width / 2;
 const bad = '[data-status=REGRESSION] ', good = '[data-status=PASS] ';
 const [old, now] = [...document.querySelectorAll(bad + 'samp')].map(e => e.parentNode.getBoundingClientRect());
+const night = box(bad + '.history').width / 7;
 document.title = JSON.stringify({
   fits: document.documentElement.scrollWidth <= innerWidth,
   badScoreIsBelow: middle(bad + 'circle') < middle(bad + '.score .threshold'),
@@ -105,7 +106,7 @@ document.title = JSON.stringify({
   badDriftIsOver: box(bad + '.drift rect').right > middle(bad + '.drift .threshold'),
   goodDriftIsUnder: box(good + '.drift rect').right < middle(good + '.drift .threshold'),
   sideBySide: old.y === now.y && old.right <= now.left + 1,
-  pointsAtFirstBad: Math.abs(box(bad + '.pointer').x - box(bad + '.history .regression').x) < box(bad + '.history').width / 7,
+  pointsAtFirstBad: Math.abs(box(bad + '.pointer').x - box(bad + '.history .regression').x) < night,
 });
 </script>"""
 
