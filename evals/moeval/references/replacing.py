@@ -13,7 +13,7 @@ from moeval.references.rows import Key, Source
 from moeval.references.store import Store
 from moeval.runs import Run, TaskRun
 from moeval.verdict.judge import incomparable, judge
-from moeval.verdict.results import CHECKS, TaskResult
+from moeval.verdict.results import CHECKS, Outcome, TaskResult
 
 P99_OVER_MEAN = 10  # about what bfloat16 shows; used only with a healthy distance given by the user
 
@@ -47,7 +47,8 @@ def old_row(store: Store, key: Key) -> Reference | None:
 def review(key: Key, measured: TaskRun, old: Reference | None, options: Options) -> Refreshed:
     against_old = _judge(measured, old)
     findings = filter(None, [against_old.score, against_old.paired, *against_old.drift])
-    objects = any(finding.failed for finding in findings) and not (options.reason or "").strip()
+    failed = against_old.outcome is Outcome.ERROR or any(finding.failed for finding in findings)
+    objects = failed and not (options.reason or "").strip()
     objection = "it fails against the old row" if objects else None
     return Refreshed(key, measured, against_old, old.row.accuracy if old else None, objection)
 
