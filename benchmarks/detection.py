@@ -1,0 +1,109 @@
+"""Planted faults and healthy configurations, judged on the same runs by moeval and by its peers' rules.
+
+python benchmarks/detection.py canary     on a GPU
+python benchmarks/detection.py granite    on a CPU, with the drift check alone; needs MMLU and GSM8K
+python benchmarks/detection.py cost       the tokens of --quick against those of a full run
+"""
+
+import json
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import detection_plan as plan
+import typer
+
+from moeval import GSM8K, MMLU, Stack, Task, Transformers, canary, gate
+from moeval.case import Case, data_from_environment
+from moeval.errors import NotFinite
+from moeval.measure import build_questions
+from moeval.models import Model
+from moeval.references import refresh
+from moeval.references.store import Store
+from moeval.report.progress import silent
+from moeval.verdict.results import Outcome
+
+RESULTS = Path(__file__).parent / "results"
+GRANITE = Model(name="ibm-granite/granite-3.1-1b-a400m-instruct")
+ITEMS = 1319  # GSM8K's size, which the peers' margins were set for
+MARGINS = {"vLLM": 8, "SGLang": 5}  # points
+
+app = typer.Typer(add_completion=False)
+
+
+def judge(base: Case, trial: plan.Trial, faulty: bool, half: str) -> dict[str, Any]:
+    case = replace(base, engine=Stack(**base.engine.settings | trial.settings), fault=trial.name if faulty else None)
+    row: dict[str, Any] = {"name": trial.name, "faulty": faulty, "half": half}
+    try:
+        result = gate.check(case)
+    except NotFinite:  # the peers would see garbled answers, which this run did not go on to score
+        return row | {"alarms": ["moeval"], "nan": True}
+    if result.outcome not in (Outcome.PASS, Outcome.REGRESSION):
+        raise AssertionError(f"{trial.name}: {result.outcome}")
+    tasks = list(result.tasks.values())
+    drifts = [finding for task in tasks for finding in task.drift]
+    drop = max((task.score.reference - (task.measured or 0) for task in tasks if task.score), default=0)
+    alarms = {
+        "moeval": result.outcome is Outcome.REGRESSION,
+        "drift mean": any(finding.lower_bound > finding.multiple for finding in drifts),
+        "drift tail": any(len(finding.tail_probes) > 1 for finding in drifts),
+        "paired": any(task.paired and task.paired.failed for task in tasks),
+        "TensorRT-LLM": any(task.score and task.score.failed for task in tasks),
+    } | {peer: drop > margin for peer, margin in MARGINS.items()}
+    row |= {
+        "alarms": [name for name, raised in alarms.items() if raised],
+        "drop": round(drop, 2),
+        "ratio": round(max(finding.ratio for finding in drifts), 2),
+        "lower_bound": round(max(finding.lower_bound for finding in drifts), 2),
+        "worst_token": round(max(abs(f.worst[0].measured - f.worst[0].reference) for f in drifts), 2),
+        "tail_limit": round(min(finding.tail_limit for finding in drifts), 2),
+        "device": result.engine and result.engine.device,
+    }
+    print(json.dumps(row), flush=True)
+    return row
+
+
+def run_all(name: str, base: Case, faults: list[plan.Trial], healthy: list[plan.Trial], workers: int) -> None:
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        trials = [(t, group is faults, plan.HALVES[i % 2]) for group in (faults, healthy) for i, t in enumerate(group)]
+        trials.sort(key=lambda trial: not {"tp_size", "device"} & set(trial[0].settings))  # the slow ones first
+        rows = [future.result() for future in [pool.submit(judge, base, *trial) for trial in trials]]
+    RESULTS.mkdir(exist_ok=True)
+    (RESULTS / f"detection_{name}.json").write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+
+
+@app.command("canary")
+def on_canary(workers: int = 1) -> None:
+    tasks = tuple(Task(name, samples=ITEMS) for name in canary.TASKS)
+    run_all("canary", Case(Model(name=canary.NAME), Stack(), tasks), plan.CANARY_FAULTS, plan.CANARY_HEALTHY, workers)
+
+
+@app.command("granite")
+def on_granite(workers: int = 1) -> None:
+    """Zero-shot GSM8K probes, against a reference recorded first: five-shot prompts cost a CPU ten times more."""
+    with tempfile.TemporaryDirectory() as folder:
+        task = GSM8K(samples=1, num_fewshot=0, max_gen_toks=8)
+        case = Case(GRANITE, Transformers(device="cpu"), (task,), data_from_environment(), Path(folder))
+        refresh.refresh(case, refresh.Options())
+        quick = replace(case, engine=Stack(device="cpu"), checks=("drift",))
+        run_all("granite", quick, plan.GRANITE_FAULTS, plan.GRANITE_HEALTHY, workers)
+
+
+@app.command()
+def cost() -> None:
+    """Counts a full run's prompts only, so the true share is smaller still."""
+    case = Case(GRANITE, Stack(), (MMLU(), GSM8K()), data_from_environment(), checks=("drift",))
+    checkpoint, tasks = gate.load(case)
+    quick = full = 0
+    for task in tasks:
+        probes = gate.plan(case, task, Store(case.references).find(gate.key_of(case, checkpoint, task)), silent).probes
+        quick += sum(2 * (len(question.requests[0].prompt) + len(probe.tokens)) for probe, question in probes)
+        full += sum(len(question.requests[0].prompt) for question in build_questions(task, task.subset(None), silent))
+    print(f"--quick: {quick:,} tokens; a full run: {full:,}; 1/{full / quick:.0f}")
+
+
+if __name__ == "__main__":
+    app()
