@@ -34,6 +34,15 @@ class EngineError(MoevalError):
     """The engine crashed, hung, or gave answers that cannot be judged."""
 
 
+class NotFinite(EngineError):
+    def __init__(self, item: str, decode: bool) -> None:
+        super().__init__(item, decode)
+        self.item, self.decode = item, decode
+
+    def __str__(self) -> str:
+        return f"the engine gave a NaN or infinite log-probability on {self.item}"
+
+
 class Unavailable(EngineError):
     """This machine cannot serve the configuration as named. pytest skips the case."""
 

@@ -11,7 +11,7 @@ from typing import Any
 from moeval import provenance
 from moeval.case import Case
 from moeval.engines.protocol import Generate, Reply, Request, Score, Session, length, share_forward_passes
-from moeval.errors import BadInput, EngineError
+from moeval.errors import BadInput, EngineError, NotFinite
 from moeval.models import Checkpoint
 from moeval.references.evidence import Probe
 from moeval.report.progress import Progress, counter
@@ -81,7 +81,7 @@ def ask(session: Session, labelled: Sequence[tuple[str, Request]], stage: str, p
         if not len(reply.tokens) == len(reply.logprobs) == expected:
             raise EngineError(f"the engine scored {len(reply.logprobs)} of {expected} tokens of {label}")
         if not all(map(math.isfinite, reply.logprobs)):
-            raise EngineError(f"the engine gave a NaN or infinite log-probability on {label}")
+            raise NotFinite(label, decode=isinstance(request, Generate) or request.decode)
     return replies
 
 

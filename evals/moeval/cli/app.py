@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from moeval.cli import check, compare, init, refresh, report
+from moeval.cli import check, compare, demo, explain, init, refresh, report
 from moeval.errors import MoevalError
 from moeval.report.text import printable
 
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (check.run, check.check, compare.compare, init.init, report.report):
+for command in (demo.demo, check.run, check.check, explain.explain, compare.compare, init.init, report.report):
     app.command()(command)
 app.command(cls=refresh.Command)(refresh.refresh)
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
@@ -81,23 +81,35 @@ def open_stack(
     hooks: tuple[Callable[[Runner], None], ...] = (),
 ) -> Iterator[StackSession]:
     planted = faults.choose(fault) if fault else None
+    config = resolve_or_refuse(checkpoint, asked, strict=strict)
+    if planted and (lacking := planted.dormant(config)):
+        _log.warning("warning: fault %s will not fire: it needs %s", planted.name, lacking)
+    folder = None if config.load_format == "dummy" else checkpoint.weight_files()[0].parent
+    hooks = (planted.in_runner, *hooks) if planted else hooks
+    with (
+        _as_our_errors(),
+        closing(Engine(Recipe(folder, checkpoint.config.get_text_config(), config, hooks))) as engine,
+    ):
+        if planted:
+            planted.in_engine(engine)
+        yield StackSession(engine, checkpoint, requested)
+
+
+def resolve_or_refuse(checkpoint: Checkpoint, asked: StackConfig, *, strict: bool) -> StackConfig:
+    """The settings that take effect. If `strict`, nothing that was asked for may fall back."""
+    with _as_our_errors():
+        resolved = resolve(asked, checkpoint.config.get_text_config(), inspect_machine(asked.device))
+    for fallback in resolved.fallbacks:
+        if strict:
+            raise Unavailable(fallback.rpartition("; ")[0])
+        _log.warning("warning: %s", fallback)
+    return resolved.config
+
+
+@contextmanager
+def _as_our_errors() -> Iterator[None]:
     try:
-        model = checkpoint.config.get_text_config()
-        resolved = resolve(asked, model, inspect_machine(asked.device))
-        for fallback in resolved.fallbacks:
-            if strict:
-                raise Unavailable(fallback.rpartition("; ")[0])
-            _log.warning("warning: %s", fallback)
-        if planted and (lacking := planted.dormant(resolved.config)):
-            _log.warning("warning: fault %s will not fire: it needs %s", planted.name, lacking)
-        folder = None if asked.load_format == "dummy" else checkpoint.weight_files()[0].parent
-        engine = Engine(Recipe(folder, model, resolved.config, ((planted.in_runner,) if planted else ()) + hooks))
-        try:
-            if planted:
-                planted.in_engine(engine)
-            yield StackSession(engine, checkpoint, requested)
-        finally:
-            engine.close()
+        yield
     except Refused as error:
         raise BadInput(str(error)) from None
     except CannotRun as error:

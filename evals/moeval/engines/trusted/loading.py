@@ -15,7 +15,7 @@ from moeval.models import Checkpoint
 
 
 def experts_modules(model: Any) -> list[Any]:
-    return [module for name, module in model.named_modules() if name.endswith(".experts")]
+    return [module for name, module in model.named_modules() if name.rpartition(".")[2] == "experts"]
 
 
 def resolve(config: TransformersConfig, checkpoint: Checkpoint) -> TransformersConfig:

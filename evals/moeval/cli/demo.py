@@ -1,0 +1,36 @@
+"""`moeval demo`."""
+
+from dataclasses import replace
+
+import typer
+
+from moeval import canary
+from moeval.case import Case
+from moeval.engines.specs import Stack
+from moeval.models import Model
+from moeval.report import text
+from moeval.tasks.spec import Task
+from moeval.verdict.results import Outcome
+
+FAULT = "top_k_short"
+
+
+def demo() -> None:
+    """Gate the bundled canary: healthy, and then with a fault that its score cannot see."""
+    from moeval import gate
+
+    task = Task("canary_math", samples=256)
+    healthy = Case(Model(name=canary.NAME), Stack(), (task,), references=canary.REFERENCES)
+    print("The canary is a 7 MB MoE with generated tasks. First, on a healthy stack:\n", flush=True)
+    passed = gate.check(healthy)
+    print(f"{text.render(passed)}\n\nNow each token loses the weakest of its four experts:\n", flush=True)
+    failed = gate.check(replace(healthy, fault=FAULT))
+    print(text.render(failed))
+
+    judged = failed.tasks[task.name]
+    caught = any(finding.failed for finding in judged.drift)
+    if passed.outcome is not Outcome.PASS or not caught:
+        print("\nThe verdicts should have been PASS and then REGRESSION. Something is wrong with this installation.")
+        raise typer.Exit(1)
+    if judged.score and not judged.score.failed:
+        print("\nA gate on the score would have let this through. The drift check did not.")

@@ -1,0 +1,59 @@
+"""`moeval explain`."""
+
+import json as json_text
+import logging
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import typer
+
+from moeval.case import Case
+from moeval.cli.options import Json, takes_case
+from moeval.report.progress import bars
+from moeval.report.text import printable
+
+if TYPE_CHECKING:
+    from moeval.explain.departure import Departure
+    from moeval.explain.search import Explanation
+
+
+@takes_case()
+def explain(case: Case, json: Json = False) -> None:
+    """Name the smallest set of settings that causes a failure, and the first module that goes wrong."""
+    from moeval.explain import search
+
+    logging.getLogger("moeval.engines.stack").setLevel(logging.ERROR)  # most trials leave a planted fault dormant
+    with bars() as progress:
+        found = search.explain(case, progress)
+    print(found.model_dump_json() if json else "\n".join(map(printable, _lines(found))))
+    raise typer.Exit(1 if found.failure else 0)
+
+
+def _lines(found: "Explanation") -> Iterator[str]:
+    if found.failure is None:
+        yield "This configuration passes the drift check: there is nothing to explain."
+        return
+    yield f"{found.failure}."
+    if found.culprits:
+        yield (
+            f"Of its {len(found.differences)} differences from the plain configuration, "
+            f"it takes {len(found.culprits)} to fail ({found.runs} quick runs):"
+        )
+        yield from (f"  {key}={json_text.dumps(value)}" for key, value in found.culprits.items())
+    else:
+        yield "The plain configuration fails too, so no setting is the cause."
+    yield _where(found.departure)
+    yield from ("To reproduce:", f"  {found.command}")
+
+
+def _where(departure: "Departure | None") -> str:
+    if departure is None:
+        return "No layer departs from transformers on the same input: look at the final norm, the head and sampling."
+    if departure.layer is None:
+        return "The model was fed other tokens than the prompt's."
+    expert = "" if departure.expert is None else f", expert {departure.expert}"
+    size = "NaN" if departure.error is None else f"up to {departure.error:.1%} off, against {departure.healthy:.1%}"
+    return (
+        f"First departure: layer {departure.layer}, {departure.module}{expert} "
+        f"({departure.tokens} of {departure.compared} tokens, {size})."
+    )

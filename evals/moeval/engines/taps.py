@@ -1,0 +1,121 @@
+"""Records what the stack's modules put out for a few sequences, without changing how it runs them."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from moeval.engines.faults.planting import around, moe_layers
+from moeval.engines.protocol import Score, Session
+from moeval.engines.specs import Stack
+from moeval.engines.stack import open_stack
+from moeval.models import Checkpoint
+from moestack.architectures import architecture_of
+from moestack.runtime.batch import Batch
+from moestack.runtime.runner import Runner
+from moestack.runtime.scheduler import Chunk
+
+Taps = dict[tuple[int, str], np.ndarray]  # by layer and place; a row a token
+
+
+class _Tapped(NamedTuple):
+    picks: list[int]
+    logprobs: list[list[float]]
+    rows: np.ndarray  # of the batch, in order
+    taps: Taps
+
+
+class TappedStack(Stack):
+    """After a run, `recorded` holds the taps of each watched request that the model was really fed."""
+
+    def watch(self, requests: list[Score]) -> None:
+        self.watched = {request: [*request.prompt, *request.tokens[:-1]] for request in requests}
+        self.recorded: dict[Score, Taps] = {}
+        self._donated: dict[Score, Taps] = {}
+
+    def shared_branch(self, checkpoint: Checkpoint) -> str | None:
+        return architecture_of(checkpoint.config.get_text_config()).shared_branch
+
+    @contextmanager
+    def open(self, checkpoint: Checkpoint, *, strict: bool = True, fault: str | None = None) -> Iterator[Session]:
+        hooks = (partial(_install, list(self.watched.values())),)
+        config = self.config(checkpoint)
+        with open_stack(checkpoint, config, self.settings, strict=strict, fault=fault, hooks=hooks) as session:
+            around(session.engine, "execute", self._execute)
+            yield session
+
+    def _execute(self, original: Callable[..., list[_Tapped]], scheduled: list[list[Chunk]]) -> list[_Tapped]:
+        readouts = original(scheduled)
+        for chunks, readout in zip(scheduled, readouts, strict=True):
+            row = 0
+            for chunk in chunks:
+                for request in self.watched:
+                    self._keep(request, chunk, row, readout)
+                row += chunk.end - chunk.start
+        return readouts
+
+    def _keep(self, request: Score, chunk: Chunk, row: int, readout: _Tapped) -> None:
+        """Another sequence's rows count up to where the two differ: the request may reuse them as its prefix."""
+        job, tokens = chunk.sequence.job, self.watched[request]
+        own = (job.prompt, job.forced, job.in_prefill) == (request.prompt, request.tokens, not request.decode)
+        if not own and (request in self.recorded or chunk.start >= len(request.prompt)):
+            return
+        shared: Any = os.path.commonprefix([job.prompt, request.prompt])  # type: ignore[type-var]
+        count = (chunk.end if own else min(chunk.end, len(shared))) - chunk.start
+        if count <= 0:
+            return
+        taps = self._donated.setdefault(request, {})
+        first = int(np.searchsorted(readout.rows, row))
+        for place, values in readout.taps.items():
+            kept = taps.setdefault(place, np.zeros((len(tokens), values.shape[1]), np.float32))
+            kept[chunk.start : chunk.start + count] = values[first : first + count]
+        if own:
+            self.recorded[request] = taps
+
+
+def _install(watched: list[list[int]], runner: Runner) -> None:
+    """Each tap is a copy to a fixed buffer, so that a CUDA graph repeats it."""
+    buffers: dict[tuple[int, str], torch.Tensor] = {}
+
+    def tap(layer: int, place: str, values: Any) -> None:
+        values = (values[0] if isinstance(values, tuple) else values).flatten(0, -2)
+        if (layer, place) not in buffers:
+            buffers[layer, place] = values.new_empty(runner.config.max_num_tokens, values.shape[1])
+        buffers[layer, place][: len(values)] = values
+
+    def tap_inputs(layer: int, places: tuple[str, ...], _: Any, inputs: tuple[Any, ...]) -> None:
+        for place, values in zip(places, inputs, strict=False):
+            tap(layer, place, values)
+
+    def tap_output(layer: int, place: str, _: Any, __: Any, output: Any) -> None:
+        tap(layer, place, output)
+
+    experts_of, shared = dict(moe_layers(runner)), architecture_of(runner.model.config).shared_branch
+    for index, layer in enumerate(runner.layers):
+        layer.register_forward_pre_hook(partial(tap_inputs, index, ("input",)))
+        modules = {"attention": layer.self_attn, "output": layer}
+        if layer in experts_of:
+            experts_of[layer].register_forward_pre_hook(
+                partial(tap_inputs, index, ("experts' input", "ids", "routing"))
+            )
+            modules |= {
+                "experts": experts_of[layer],
+                **({"shared expert": layer.get_submodule(shared)} if shared else {}),
+            }
+        for place, module in modules.items():
+            module.register_forward_hook(partial(tap_output, index, place))
+
+    wanted = {pair for tokens in watched for pair in enumerate(tokens)}
+
+    def step(original: Callable[[Batch], Any], batch: Batch) -> _Tapped:
+        picks, logprobs = original(batch)
+        pairs = zip(batch.positions.tolist(), batch.tokens.tolist(), strict=True)
+        rows = np.flatnonzero([pair in wanted for pair in pairs])
+        chosen = torch.from_numpy(rows).to(runner.context.device)
+        return _Tapped(picks, logprobs, rows, {place: b[chosen].float().cpu().numpy() for place, b in buffers.items()})
+
+    around(runner, "step", step)

@@ -1,0 +1,1 @@
+"""Why a configuration fails: the settings that it takes, and the first module that goes wrong."""
