@@ -58,6 +58,8 @@ def _dotted_keys(schema: type[BaseModel]) -> list[str]:
 def refuse_newer_format(data: Any, newest: int) -> Any:
     """For a `mode="before"` validator: a later release's file must be refused, not half read."""
     number = data.get("format") if isinstance(data, dict) else None
+    if isinstance(number, str) and number.isdecimal():
+        return refuse_newer_format(data | {"format": int(number)}, newest)
     if isinstance(number, int) and number > newest:
         raise ValueError(f"format {number} is newer than this release reads ({newest}); upgrade moeval")
     return data

@@ -87,9 +87,12 @@ def _engine(name: str) -> Engine:
         raise BadInput(f"unknown engine {name!r}{suggestion(name, _ENGINES)}")
     sys.path.append(str(Path.cwd()))  # as under `python -m`, which an installed command is not
     try:
-        return pkgutil.resolve_name(name)()
+        engine = pkgutil.resolve_name(name)()
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise BadInput(f"cannot load engine {name!r}: {first_line(error)}") from None
+    if not hasattr(engine, "with_defaults"):
+        raise BadInput(f"{name!r} is not an engine: subclass moeval.Engine")
+    return engine
 
 
 def _tasks(model: str, names: list[str], samples: int | None, items: str | None) -> tuple[Task, ...]:

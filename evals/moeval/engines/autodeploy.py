@@ -25,15 +25,16 @@ ALIASES = {
     "transforms.compile_model.piecewise_num_tokens": "cuda_graph_config.piecewise_num_tokens",
     "transforms.mlir_elementwise_fusion.enabled": "transforms.elementwise_fusion.enabled",
 }
-# Keys whose meaning depends on their value. Any other value is left for the stack to refuse.
-_BY_VALUE: dict[tuple[str, str], Settings] = {
-    ("compile_backend", "torch-cudagraph"): {},
-    ("compile_backend", "torch-opt"): {},
-    ("compile_backend", "torch-simple"): {"cuda_graph_config.enabled": False},
-    ("compile_backend", "torch-compile"): {"cuda_graph_config.enabled": False},
-    ("skip_loading_weights", "false"): {},
-    ("skip_loading_weights", "true"): {"load_format": "dummy"},
-    ("kv_cache_config.dtype", "auto"): {},
+_NO_GRAPHS = {"cuda_graph_config.enabled": False}
+_BY_VALUE: dict[str, dict[str, Settings]] = {
+    "compile_backend": {
+        "torch-cudagraph": {},
+        "torch-opt": {},
+        "torch-simple": _NO_GRAPHS,
+        "torch-compile": _NO_GRAPHS,
+    },
+    "skip_loading_weights": {"false": {}, "true": {"load_format": "dummy"}},
+    "kv_cache_config.dtype": {"auto": {}},
 }
 IGNORED = (
     "attn_backend",
@@ -85,7 +86,7 @@ def translate(settings: Mapping[str, Any]) -> Settings:
             continue
         if key not in ALIASES and key.startswith(("moe_config.", "model_kwargs.")):
             raise BadSetting(f"unknown setting {key!r}{suggestion(key, ALIASES)}", key)
-        for ours, meant in _BY_VALUE.get((key, str(value).lower()), {ALIASES.get(key, key): value}).items():
+        for ours, meant in _meaning(key, value).items():
             if ours in translated and translated[ours] != meant:
                 raise BadSetting(f"{spelt[ours]} and {key} both set {ours}, to different values", key)
             translated[ours], spelt[ours] = meant, key
@@ -93,3 +94,11 @@ def translate(settings: Mapping[str, Any]) -> Settings:
         listed = ", ".join(dict.fromkeys(ignored))
         warnings.warn(f"ignored, since they mean nothing to this stack: {listed}", IgnoredSetting, stacklevel=3)
     return merge(translated)
+
+
+def _meaning(key: str, value: Any) -> Settings:
+    if key not in _BY_VALUE:
+        return {ALIASES.get(key, key): value}
+    if (spelt := str(value).lower()) not in _BY_VALUE[key]:
+        raise BadSetting(f"{key} is {value!r:.60}, and this stack takes {' or '.join(_BY_VALUE[key])}", key)
+    return _BY_VALUE[key][spelt]

@@ -93,17 +93,17 @@ class Server(Engine):
     name = "server"
 
     def __init__(self, **settings: Any) -> None:
-        self.config = parse(ServerConfig, merge(settings), self.name)
-        self.settings = self.config.model_dump(mode="json", exclude_unset=True)
+        self._config = parse(ServerConfig, merge(settings), self.name)
+        self.settings = self._config.model_dump(mode="json", exclude_unset=True)
 
     def open(
         self, checkpoint: Checkpoint, *, strict: bool = True, fault: str | None = None
     ) -> AbstractContextManager[Session]:
-        if not (self.config.url or self.config.command):
+        if not (self._config.url or self._config.command):
             raise BadInput("a server needs `url` (--url), or the `command` that starts it")
         from moeval.engines.server.session import open_server
 
-        return open_server(checkpoint, self.config, self.settings)
+        return open_server(checkpoint, self._config, self.settings)
 
 
 class LmEval(Engine):

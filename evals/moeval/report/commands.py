@@ -78,5 +78,7 @@ def _engine_name(engine: Engine) -> str:
 def _yaml(value: Any) -> str:
     plain = isinstance(value, str) and re.fullmatch(r"[A-Za-z/][\w./-]*(:\w+)?", value)
     return (
-        value if plain and value.lower() not in ("true", "false", "null") else json.dumps(value, separators=(",", ":"))
+        value
+        if plain and value.lower() not in ("true", "false", "null")
+        else json.dumps(value, separators=(",", ":"), default=str)
     )

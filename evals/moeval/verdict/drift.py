@@ -1,10 +1,11 @@
 """The drift check: how far log-probabilities moved, against how far healthy implementations move them."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import stats
+from scipy import optimize, stats
 
 from moeval.references.evidence import Probe, Probes
 from moeval.runs import UNKNOWN, Path, Reading
@@ -46,8 +47,8 @@ def check_drift(stored: Probes, readings: Sequence[Reading], path: Path, multipl
 
     log_ratios = np.log(np.maximum(distances, FLOOR) / np.maximum(healthy, FLOOR))
     error = log_ratios.std(ddof=1) / math.sqrt(len(pairs))
-    confidence, power = stats.t.ppf([CONFIDENCE, POWER], len(pairs) - 1)
-    lower_bound = math.exp(log_ratios.mean() - confidence * error)
+    critical, detectable = _standard_errors(CONFIDENCE, len(pairs) - 1)
+    lower_bound = math.exp(log_ratios.mean() - critical * error)
 
     # The mean alone misses a fault that ruins one token in hundreds, or that picks wrongly from right values.
     limit = max(TAIL_MULTIPLE * stored.healthy_p99, TAIL_FLOOR)
@@ -65,11 +66,18 @@ def check_drift(stored: Probes, readings: Sequence[Reading], path: Path, multipl
         ratio=math.exp(log_ratios.mean()),
         lower_bound=lower_bound,
         multiple=multiple,
-        smallest_ratio=multiple * math.exp((confidence + power) * error),
+        smallest_ratio=multiple * math.exp(detectable * error),
         tail_limit=limit,
         tail_probes=tail,
         worst=[_moved_token(*pairs[index], int(severities[index].argmax())) for index in worst],
     )
+
+
+@functools.cache
+def _standard_errors(confidence: float, freedom: int) -> tuple[float, float]:
+    """How many of them the mean must exceed the limit by, and at how many it does so four times in five."""
+    critical = stats.t.ppf(confidence, freedom)
+    return critical, optimize.brentq(lambda true: stats.nct.sf(critical, freedom, true) - POWER, 0, 2 * critical + 2)
 
 
 def _rejections(probe: Probe, reading: Reading) -> list[float]:

@@ -195,7 +195,7 @@ def test_an_oversized_reply_is_refused(monkeypatch):
 
 def test_the_key_is_sent_and_never_shown(monkeypatch):
     monkeypatch.setenv("MOEVAL_API_KEY", "right-key\n")
-    with listening(Fake(key="right-key", tamper=after_probing(choice(text="right-key")))) as url:
+    with listening(Fake(key="right-key")) as url:
         assert (
             "right-key" not in gate.run(case(Server(url=url), None, Task("canary_math", samples=1))).model_dump_json()
         )

@@ -6,6 +6,7 @@ from moestack.config import StackConfig
 from moeval import Server, Stack, settings
 from moeval.cli.options import build_case
 from moeval.errors import BadInput, IgnoredSetting
+from unit.engines.cases import checkpoint
 
 AUTODEPLOY = """\
 runtime: trtllm
@@ -84,9 +85,13 @@ def test_other_engines_get_their_settings_as_written():
 
 def test_a_file_as_people_save_it(load):
     case = load("\ufeff\r\ndtype: BF16\r\n\r\nmoe_backend: 'Grouped'\r\nmax_batch_size: \"8\"\r\nnum_fewshot: '3'\r\n")
-    config = case.engine._config(case.engine._precision)
+    config = case.engine.config(checkpoint())
     assert (config.dtype, config.moe_backend, config.max_batch_size) == ("bfloat16", "grouped", 8)
     assert [task.num_fewshot for task in case.tasks] == [3, 3]
+    assert (
+        load("kv_cache_config: {tokens_per_block: '64'}").engine.config(checkpoint()).kv_cache_config.tokens_per_block
+        == 64
+    )
 
 
 @pytest.mark.parametrize(
@@ -96,7 +101,7 @@ def test_a_file_as_people_save_it(load):
         ("transforms:\n  multi_stream_mo: {enabled: true}", ":3: .*did you mean 'transforms.multi_stream_moe'"),
         ("moe_config:\n  backnd: triton", ":3: .*did you mean 'moe_config.backend'"),
         ("moe_config:\n  max_num_tokens: lots", ":3: .*'lots'"),
-        ("kv_cache_config:\n  dtype: fp8", ":3: .*unknown setting 'kv_cache_config.dtype'"),
+        ("kv_cache_config:\n  dtype: fp8", ":3: .*this stack takes auto"),
         ("model_kwargs: {num_hidden_layers: 5}", ":2: .*unknown setting 'model_kwargs.num_hidden_layers'"),
         ("cuda_graph_config:\n  batch_sizes: [1, 0]", ":3: .*greater than 0"),
         ("moe_backend: a\nmoe_config: {backend: b}", ":3: .*both set moe_backend"),

@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+from scipy import stats
 
 from moeval.references.rows import Row
 from moeval.verdict import paired
@@ -59,20 +60,21 @@ def paired_alarms_with_halves(count, churn, trials):
     return rate(alarm, np.random.default_rng(0).multinomial(count, [churn / 4] * 4 + [1 - churn], trials)[:, :4])
 
 
-def drift_findings(ratio, spread, trials, alike=1):
+def drift_alarms(ratio, spread, trials, alike=1):
     """32 probes whose log ratios are normal around `ratio`, in runs of `alike` that move as one."""
     stored, rng = probes(length=1), np.random.default_rng(0)
+    alarms = 0
     for _ in range(trials):
         ratios = rng.lognormal(np.log(ratio), spread, 32 // alike).repeat(alike)
-        yield check_drift(stored, readings(moved(length=1) * ratios[:, None], ["decode"]), "decode", 1.5)
-
-
-def drift_alarms(*arguments, **keywords):
-    return np.mean([finding.failed for finding in drift_findings(*arguments, **keywords)])
+        alarms += check_drift(stored, readings(moved(length=1) * ratios[:, None], ["decode"]), "decode", 1.5).failed
+    return alarms / trials
 
 
 def stated_ratio(spread):
-    return float(np.median([finding.smallest_ratio for finding in drift_findings(1, spread, 200)]))
+    """The smallest ratio that is stated for a run whose probes spread by exactly `spread`."""
+    ratios = np.exp(spread * stats.zscore(np.arange(32), ddof=1))
+    changes = readings(moved(length=1) * ratios[:, None], ["decode"])
+    return check_drift(probes(length=1), changes, "decode", 1.5).smallest_ratio
 
 
 if __name__ == "__main__":

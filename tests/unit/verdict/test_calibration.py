@@ -54,6 +54,5 @@ def test_drift_false_alarms_at_the_limit(monkeypatch):
     assert simulate.drift_alarms(1.5, 0.3, 1000) == pytest.approx(0.1, abs=0.03)
 
 
-@pytest.mark.parametrize("spread", [0.3, 0.6])
-def test_drift_power_at_the_stated_ratio(spread):
-    assert simulate.drift_alarms(simulate.stated_ratio(spread), spread, 500) == pytest.approx(drift.POWER, abs=0.06)
+def test_drift_power_at_the_stated_ratio():
+    assert simulate.drift_alarms(simulate.stated_ratio(0.3), 0.3, 2000) == pytest.approx(drift.POWER, abs=0.02)

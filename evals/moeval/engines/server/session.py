@@ -9,7 +9,7 @@ from typing import Any, cast
 from moeval.engines.protocol import Advance, Generate, Reply, Request, Score, share_forward_passes
 from moeval.engines.server import likelihoods
 from moeval.engines.server.client import Client
-from moeval.engines.server.config import ServerConfig, redact
+from moeval.engines.server.config import ServerConfig
 from moeval.engines.server.process import serve
 from moeval.engines.server.transport import Transport
 from moeval.errors import EngineError
@@ -73,7 +73,7 @@ class ServerSession:
             if request.ignore_eos:
                 return [await likelihoods.trace(client, request)]
             completion = await client.complete(request.prompt, request.max_tokens, stop=request.stop)
-            return [Reply((), (), completion.choice.finish_reason, text=redact(completion.choice.text))]
+            return [Reply((), (), completion.choice.finish_reason, text=completion.choice.text)]
         if request.decode:
             return [await likelihoods.by_following(client, request)]
         if len(request.tokens) == 1:
