@@ -1,4 +1,5 @@
 # Needs self-hosted runners labelled `gpu`. The variable MOEVAL_DATA may name a data folder on them.
+# The night is strict: waive, with --moeval-waives, the cases that the runners cannot serve.
 name: Nightly
 
 on:

@@ -97,13 +97,17 @@ def _for_tests(arguments: list[str], options: "Options", list_unused: bool) -> i
     from moeval.references import needs, refresh
 
     needed, unseen = needs.gather(plan)
-    _print(f"not followed: {test.test}: {test.why}" for test in unseen)
+    asking = {test for test, _ in plan.cases}
+    # Most tests that assert on their result stop there, which is no fault of theirs.
+    cut_short = [test for test in unseen if test.test in asking and not test.unreachable]
+    _print(f"not followed: {test.test}: {test.why}" for test in unseen if test not in cut_short)
+    if cut_short:
+        _print([f"{len(cut_short)} stopped after a gate.check, and may hold another; the first: {cut_short[0].test}"])
     if list_unused:
         rows = list(needs.unused(needed, unseen, (case.references for _, case in plan.cases)))
         _print([*rows, f"{len(rows)} unused rows"])
         return 0
-    asking = {test for test, _ in plan.cases}
-    lacking = [test for test in unseen if test.unreachable or not (test.skipped or test.test in asking)]
+    lacking = [test for test in unseen if not (test.skipped or test in cut_short)]
     status = BadInput.exit_status if lacking or not needed else 0
     for need in needed:
         try:

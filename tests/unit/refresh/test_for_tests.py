@@ -80,10 +80,14 @@ class TestRetired(AccuracySuite):
 
 
 def test_a_test_that_breaks_before_its_check_fails_the_refresh(repository, refresh):
-    (repository / "test_suite.py").write_text(SUITE.replace('Stack(dtype="fp32")', "Stack(dtpe=0)"))
+    (repository / "test_suite.py").write_text(
+        SUITE.replace('Stack(dtype="fp32")', "Stack(dtpe=0)").replace("=samples))", "=samples)).engine.name")
+    )
     ran = refresh("--dry-run", "--tests")
     assert ran.exit_code == 2
     assert "test_elsewhere: stopped: stack: unknown setting 'dtpe'" in ran.output
+    assert "2 stopped after a gate.check" in ran.output
+    assert "new row" in ran.output
 
 
 @pytest.mark.parametrize(
