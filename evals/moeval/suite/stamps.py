@@ -16,7 +16,7 @@ from moeval.case import Case
 from moeval.models import Checkpoint
 from moeval.report.records import Call
 
-_CODE = re.compile(r"\.(py|so(\.\d+)*|pyd|c|cc|cpp|cu|cuh|h|hpp|ptx|cubin|jinja|yaml|yml)$|/configs?/[^/]+\.json$")
+_CODE = re.compile(r"\.(py|so(\.\d+)*|pyd|c|cc|cpp|cu|cuh|h|hpp|ptx|cubin|jinja|yaml|yml|json)$")
 # Any variable may steer a kernel, so all count but those that tell one login or job from the next.
 _OF_THE_JOB = re.compile(
     r"(PYTEST|SLURM|SLURMD|SBATCH|SRUN|PMIX?|GITHUB|RUNNER|ACTIONS|CI|BUILD|SSH|XDG|DBUS|VSCODE|TERM|TMUX|GPG)(_.*)?"
@@ -55,7 +55,10 @@ def _code(import_path: tuple[str, ...]) -> str:
     """Every source file and library that could be imported, installed ones too: people edit those in place."""
     roots = list(dict.fromkeys(map(os.path.realpath, import_path)))
     files = _walk([*roots, *_editable_installs()], importable=True)
-    return _digest([sys.version, roots, sorted(_state(file) for file in files if _CODE.search(file))])
+    code = (file for file in files if _CODE.search(file))
+    # JSON in a package may be a table of tile sizes; at the top of a checkout it is some tool's output.
+    kept = (file for file in code if not (file.endswith(".json") and file.rpartition("/")[0] in roots))
+    return _digest([sys.version, roots, sorted(map(_state, kept))])
 
 
 def _editable_installs() -> Iterator[str]:

@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 
@@ -79,6 +80,19 @@ def test_errors_servers_and_a_second_call_are_run_again(project):
 def test_the_order_of_the_import_path_counts_as_code(tmp_path):
     first, second = str(tmp_path / "first"), str(tmp_path / "second")
     assert stamps._code((first, second)) != stamps._code((second, first))
+
+
+def test_a_kernels_table_counts_as_code_and_a_tools_output_does_not(tmp_path):
+    def stamp():
+        return stamps._code.__wrapped__((str(tmp_path),))
+
+    (tmp_path / "kernels").mkdir()
+    with mock.patch.object(stamps, "_editable_installs", list):
+        before = stamp()
+        (tmp_path / "output.json").touch()
+        assert stamp() == before
+        (tmp_path / "kernels" / "tiles.json").touch()
+        assert stamp() != before
 
 
 def test_a_night_that_stops_early_says_how_to_go_on(project):
