@@ -27,7 +27,7 @@ def test_after_a_kill_only_unfinished_cases_run_again(project):
 
 def test_nothing_is_reused_across_a_change_or_without_being_asked(project, monkeypatch):
     project.suite("""
-        path, config = "weights", "settings.cfg"
+        path, config, references = "weights", "settings.cfg", "my references"
         def test_it(self, gate):
             gate.check(Scripted(name="it"), GSM8K())
     """)
@@ -35,7 +35,7 @@ def test_nothing_is_reused_across_a_change_or_without_being_asked(project, monke
         "code": "kernels/fused.py",
         "weights": "weights/model.safetensors",
         "settings": "settings.cfg",
-        "references": "references/evidence/gsm8k/row.json",
+        "references": "my references/evidence/gsm8k/row.json",
         "data": "data/gsm8k/test.jsonl",
     }
     for file in (project.path / name for name in files.values()):
