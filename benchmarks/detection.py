@@ -1,6 +1,7 @@
 """Planted faults and healthy configurations, judged on the same runs by moeval and by its peers' rules.
 
 python benchmarks/detection.py canary     on a GPU
+python benchmarks/detection.py float32    then its misses again, in float32
 python benchmarks/detection.py granite    on a CPU, with the drift check alone; needs MMLU and GSM8K
 python benchmarks/detection.py cost       the tokens of --quick against those of a full run
 """
@@ -13,9 +14,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import detection_plan as plan
 import typer
 
+import detection_plan as plan
 from moeval import GSM8K, MMLU, Stack, Task, Transformers, canary, gate
 from moeval.case import Case, data_from_environment
 from moeval.errors import NotFinite
@@ -79,6 +80,15 @@ def run_all(name: str, base: Case, faults: list[plan.Trial], healthy: list[plan.
 def on_canary(workers: int = 1) -> None:
     tasks = tuple(Task(name, samples=ITEMS) for name in canary.TASKS)
     run_all("canary", Case(Model(name=canary.NAME), Stack(), tasks), plan.CANARY_FAULTS, plan.CANARY_HEALTHY, workers)
+
+
+@app.command("float32")
+def in_float32(workers: int = 1) -> None:
+    """What the canary's run missed, again in float32 with the drift check alone. FP8 has no such row."""
+    missed = [row["name"] for row in json.loads((RESULTS / "detection_canary.json").read_text()) if not row["alarms"]]
+    faults = [trial for trial in plan.CANARY_FAULTS if trial.name in missed and "quant_algo" not in trial.settings]
+    case = Case(Model(name=canary.NAME), Stack(dtype="float32"), tuple(map(Task, canary.TASKS)), checks=("drift",))
+    run_all("float32", case, faults, plan.CANARY_HEALTHY[:1], workers)
 
 
 @app.command("granite")

@@ -10,7 +10,7 @@ HALVES = ("thresholds", "reporting")
 
 class Trial(NamedTuple):
     name: str  # a fault as `--fault` takes it, or a healthy configuration's label
-    settings: dict[str, Any] = {}  # noqa: RUF012
+    settings: dict[str, Any] = {}
 
 
 CPU = {"device": "cpu"}

@@ -9,13 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import card
 import torch
 import typer
-from layers import SHAPES, Shape, random_tokens, random_weights
 from transformers import MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
+import card
+from layers import SHAPES, Shape, random_tokens, random_weights
 from moestack.moe.fused import fused
 from moestack.moe.vanilla import vanilla
 from moestack.moe.weights import ExpertWeights

@@ -9,11 +9,11 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
-import card
 import torch
-from layers import SHAPES, Shape, random_tokens, random_weights
 from triton.runtime.errors import OutOfResources
 
+import card
+from layers import SHAPES, Shape, random_tokens, random_weights
 from moestack import twins
 from moestack.kernels.experts import launch_matmul
 from moestack.kernels.tiles import TABLE, Problem, Tile

@@ -69,7 +69,7 @@ def ask(session: Session, labelled: Sequence[tuple[str, Request]], stage: str, p
         if length(request) > session.max_length:
             raise BadInput(
                 f"{label} needs {length(request)} tokens and the engine holds {session.max_length}; "
-                "raise max_seq_len if the model allows it, or use fewer shots"
+                "raise max_seq_len if the model allows it, use fewer shots, or truncate with max_prompt_tokens"
             )
     replies = session.answer([request for _, request in labelled], counter(progress, stage, len(labelled)))
     if len(replies) != len(labelled):

@@ -26,6 +26,7 @@ class Item(Frozen):
     score: Share
     metrics: dict[str, float]
     finish_reason: Literal["stop", "length", "scored"]
+    truncated: bool = False  # whether its prompt lost its start to max_prompt_tokens
     text: str | None = None
     choices: list[float] | None = None
 

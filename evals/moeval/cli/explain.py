@@ -1,7 +1,6 @@
 """`moeval explain`."""
 
 import json as json_text
-import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -22,7 +21,6 @@ def explain(case: Case, json: Json = False) -> None:
     """Name the smallest set of settings that causes a failure, and the first module that goes wrong."""
     from moeval.explain import search
 
-    logging.getLogger("moeval.engines.stack").setLevel(logging.ERROR)  # most trials leave a planted fault dormant
     with bars() as progress:
         found = search.explain(case, progress)
     print(found.model_dump_json() if json else "\n".join(map(printable, _lines(found))))

@@ -1,26 +1,24 @@
 """Answers requests with the fused MoE stack."""
 
-import logging
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
 
-from moeval.engines import faults
-from moeval.engines.protocol import Advance, Generate, Reply, Request, Score, share_forward_passes
-from moeval.engines.stopping import Stop
-from moeval.errors import BadInput, EngineError, Unavailable
-from moeval.models import Checkpoint
-from moeval.runs import EngineReport
 from moestack.config import StackConfig
 from moestack.errors import CannotRun, RankFailed, Refused
 from moestack.resolution import inspect_machine, resolve
 from moestack.runtime.engine import Engine
 from moestack.runtime.runner import Recipe, Runner
 from moestack.runtime.sequence import Job
-
-_log = logging.getLogger(__name__)
+from moeval.engines import faults
+from moeval.engines.protocol import Advance, Generate, Reply, Request, Score, share_forward_passes
+from moeval.engines.stopping import Stop
+from moeval.errors import BadInput, EngineError, Unavailable
+from moeval.models import Checkpoint
+from moeval.runs import EngineReport
 
 
 class StackSession:
@@ -83,7 +81,7 @@ def open_stack(
     planted = faults.choose(fault) if fault else None
     config = resolve_or_refuse(checkpoint, asked, strict=strict)
     if planted and (lacking := planted.dormant(config)):
-        _log.warning("warning: fault %s will not fire: it needs %s", planted.name, lacking)
+        warnings.warn(f"fault {planted.name} will not fire: it needs {lacking}", faults.Dormant, stacklevel=1)
     folder = None if config.load_format == "dummy" else checkpoint.weight_files()[0].parent
     hooks = (planted.in_runner, *hooks) if planted else hooks
     with (
@@ -102,7 +100,7 @@ def resolve_or_refuse(checkpoint: Checkpoint, asked: StackConfig, *, strict: boo
     for fallback in resolved.fallbacks:
         if strict:
             raise Unavailable(fallback.rpartition("; ")[0])
-        _log.warning("warning: %s", fallback)
+        warnings.warn(fallback, stacklevel=1)
     return resolved.config
 
 

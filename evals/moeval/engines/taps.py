@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from moestack.architectures import architecture_of
+from moestack.runtime.batch import Batch
+from moestack.runtime.runner import Runner
+from moestack.runtime.scheduler import Chunk
 from moeval.engines.faults.planting import around, moe_layers
 from moeval.engines.protocol import Score, Session
 from moeval.engines.specs import Stack
 from moeval.engines.stack import open_stack
 from moeval.models import Checkpoint
-from moestack.architectures import architecture_of
-from moestack.runtime.batch import Batch
-from moestack.runtime.runner import Runner
-from moestack.runtime.scheduler import Chunk
 
 Taps = dict[tuple[int, str], np.ndarray]  # by layer and place; a row a token
 

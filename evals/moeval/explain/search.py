@@ -1,11 +1,13 @@
 """`moeval explain`: reduces a failing configuration by quick runs, then finds where its output goes wrong."""
 
 import functools
+import warnings
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from moeval import gate
 from moeval.case import Case
+from moeval.engines.faults import Dormant
 from moeval.engines.specs import Stack
 from moeval.errors import BadInput, NotFinite
 from moeval.explain.departure import Departure
@@ -64,7 +66,8 @@ def explain(case: Case, progress: Progress = silent) -> Explanation:
                 failures[keys] = failure
         return keys in failures
 
-    culprits = () if fails(()) else smallest_failing(list(differences.values), fails)
+    with warnings.catch_warnings(action="ignore", category=Dormant):  # switching a trigger off is the point
+        culprits = () if fails(()) else smallest_failing(list(differences.values), fails)
     smallest, failure = variant(culprits) or replace(case, tasks=(task,)), failures[culprits]
     plan = gate.plan(smallest, loaded, Store(case.references).find(gate.key_of(smallest, checkpoint, loaded)), progress)
     return Explanation(

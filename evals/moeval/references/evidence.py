@@ -38,6 +38,7 @@ class Probe(Frozen):
     rivals: list[list[int]]  # the runners-up at each position, best first
     rival_gaps: list[list[float]]  # how many nats each lies below the chosen token
     healthy: NonNegativeFloat  # mean absolute change under healthy implementations
+    healthy_odds: NonNegativeFloat | None = None  # the same in log-odds, where it was measured
 
     @model_validator(mode="after")
     def _aligned(self) -> "Probe":

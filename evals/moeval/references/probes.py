@@ -18,6 +18,7 @@ from moeval.models import Checkpoint
 from moeval.references.evidence import DIGEST_LENGTH, Coverage, Probe, Probes
 from moeval.report.progress import Progress, counter
 from moeval.tasks.loaded import LoadedTask, Question
+from moeval.verdict.drift import log_odds
 
 LEAST_PROBES = 32
 TOKENS = 64
@@ -56,7 +57,7 @@ def record_trusted(
     with Transformers(**on_device, dtype=dtype, quant_algo=None).open(checkpoint) as session:
         traced, coverage = _trace_for_coverage(session, chosen, spares, f"{task.name}: probes", progress)
 
-    changes, names = [], []
+    expected, measured, names = np.array([trace.logprobs for _, trace in traced]), [], []
     for decode, implementation in _HEALTHY.items():
         requests = [(q.id, Score(_prompt(q), tuple(trace.tokens), decode)) for q, trace in traced]
         with Transformers(**engine.settings | implementation).open(checkpoint) as session:
@@ -66,15 +67,17 @@ def record_trusted(
             f"{used.experts_implementation} experts, {used.attn_implementation} attention, "
             f"{'decode' if decode else 'prefill'}"
         )
-        changes.append(np.abs(np.subtract([r.logprobs for r in replies], [trace.logprobs for _, trace in traced])))
-    healthy = np.mean(changes, axis=(0, 2))  # [implementation, probe, token] -> [probe]
+        measured.append([reply.logprobs for reply in replies])
+    changes = np.abs(measured - expected)  # [implementation, probe, token]
+    in_odds = np.abs(log_odds(measured) - log_odds(expected))
+    healthy = zip(changes.mean((0, 2)).tolist(), in_odds.mean((0, 2)).round(7).tolist(), strict=True)
     return Probes(
         dtype=dtype,
         asked_for=count,
         healthy_from=names,
         healthy_p99=round(float(np.percentile(changes, 99)), 6),
         coverage=coverage,
-        probes=[_probe(*pair, distance) for pair, distance in zip(traced, healthy.tolist(), strict=True)],
+        probes=[_probe(*pair, *distances) for pair, distances in zip(traced, healthy, strict=True)],
     )
 
 
@@ -140,7 +143,7 @@ def _prompt(question: Question) -> tuple[int, ...]:
     return question.requests[0].prompt
 
 
-def _probe(question: Question, trace: Trace, healthy: float) -> Probe:
+def _probe(question: Question, trace: Trace, healthy: float, healthy_odds: float | None = None) -> Probe:
     return Probe(
         id=question.id,
         digest=question.tokens_hash[:DIGEST_LENGTH],
@@ -149,4 +152,5 @@ def _probe(question: Question, trace: Trace, healthy: float) -> Probe:
         rivals=trace.rivals,
         rival_gaps=[[round(gap, 1) for gap in gaps] for gaps in trace.rival_gaps],
         healthy=round(healthy, 7),
+        healthy_odds=healthy_odds,
     )

@@ -40,7 +40,9 @@ def render_run(run: Run) -> str:
         # What random weights score is noise, and must not be read as accuracy.
         score = "no score (random weights)" if run.provenance.weights == "random" else f"{task.score:.2f}"
         cut_off = sum(item.finish_reason == "length" for item in task.items)
-        lines.append(f"{name}: {score} on {len(task.items)} items{_remarks(task.metrics, cut_off)}")
+        truncated = sum(item.truncated for item in task.items)
+        remarks = _remarks({} if run.provenance.weights == "random" else task.metrics, cut_off, truncated)
+        lines.append(f"{name}: {score} on {len(task.items)} items{remarks}")
     lines.append(f"{sum(task.tokens for task in run.tasks.values()):,} tokens in {run.seconds:.1f} s")
     return "\n".join(map(printable, lines))
 
@@ -48,8 +50,10 @@ def render_run(run: Run) -> str:
 def task_lines(name: str, task: TaskResult) -> Iterator[str]:
     heading = f"{name}: {task.outcome}"
     if task.measured is not None and task.interval:
-        heading += f", {task.measured:.2f} on {task.items} items (95%: {task.interval[0]:.1f} to {task.interval[1]:.1f})"
-    yield heading + _remarks(task.metrics, task.cut_off)
+        heading += (
+            f", {task.measured:.2f} on {task.items} items (95%: {task.interval[0]:.1f} to {task.interval[1]:.1f})"
+        )
+    yield heading + _remarks(task.metrics, task.cut_off, task.truncated)
     if task.score and task.measured is not None:
         yield from score_lines(task.score, task.measured)
     if task.paired:
@@ -80,9 +84,10 @@ def _engine(engine: EngineReport | None) -> str:
     return f", {engine.name}{f' ({backend})' if backend else ''} on {engine.device}"
 
 
-def _remarks(metrics: dict[str, float], cut_off: int) -> str:
+def _remarks(metrics: dict[str, float], cut_off: int, truncated: int) -> str:
     remarks = [f"{name} {value:.2f}" for name, value in metrics.items() if len(metrics) > 1]
-    return "".join(f"; {remark}" for remark in remarks + [f"{cut_off} cut off"] * bool(cut_off))
+    remarks += [f"{count} {what}" for count, what in ((cut_off, "cut off"), (truncated, "prompts truncated")) if count]
+    return "".join(f"; {remark}" for remark in remarks)
 
 
 def _row(label: str, finding: Finding) -> str:
@@ -124,7 +129,7 @@ def _changes(changes: Sequence[Change], *, whole: bool) -> Iterator[str]:
 def _drift(finding: DriftFinding) -> Iterator[str]:
     yield _row(finding.path, finding) + (
         f"drift {finding.ratio:.2f}× healthy, at least {finding.lower_bound:.2f}×, limit {finding.multiple:g}× "
-        f"({finding.distance:.4f} against {finding.healthy:.4f} nats); sees {finding.smallest_ratio:.1f}×"
+        f"({finding.distance:.4f} against {finding.healthy:.4f} in {finding.scale}); sees {finding.smallest_ratio:.1f}×"
     )
     if not finding.failed:
         return

@@ -1,4 +1,4 @@
-"""MMLU and GSM8K from a folder in their authors' layout, with the columns that the hub's copies have."""
+"""MMLU and GSM8K from a folder in their authors' layout, or from a download of the hub's Parquet files."""
 
 import csv
 import io
@@ -6,30 +6,48 @@ import json
 from pathlib import Path
 from typing import Any
 
-from moeval.errors import BadInput
+from pyarrow import parquet
+
+from moeval.errors import BadInput, first_line
+from moeval.files import read_text
 
 Splits = dict[str, list[dict[str, Any]]]
+MAX_BYTES = 64 * 2**20
 _LETTERS = ["A", "B", "C", "D"]
 
 
 def gsm8k(folder: Path) -> Splits:
-    return {split: _questions(folder / "gsm8k" / f"{split}.jsonl") for split in ("train", "test")}
+    root = folder / "gsm8k"
+    return {
+        split: _from_hub(root / "main", split, ["question", "answer"]) or _questions(root / f"{split}.jsonl")
+        for split in ("train", "test")
+    }
 
 
 def mmlu(folder: Path, subject: str) -> Splits:
-    return {split: _choices(folder / "mmlu" / split / f"{subject}_{split}.csv") for split in ("dev", "test")}
+    root = folder / "mmlu"
+    return {
+        split: _from_hub(root / subject, split, ["question", "choices", "answer"])
+        or _choices(root / split / f"{subject}_{split}.csv")
+        for split in ("dev", "test")
+    }
+
+
+def _from_hub(folder: Path, split: str, columns: list[str]) -> list[dict[str, Any]]:
+    docs = []
+    for path in sorted(folder.glob(f"{split}-*.parquet")):
+        try:
+            docs += parquet.read_table(path, columns=columns).to_pylist()
+        except (OSError, ValueError) as error:
+            raise BadInput(f"{path} is truncated, corrupt or not this data set: {first_line(error):.100}") from None
+    return docs
 
 
 def _open(path: Path) -> io.StringIO:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise BadInput(f"cannot read data file {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise BadInput(f"data file {path} is not UTF-8 text") from None
+    text = read_text(path, MAX_BYTES)
     if not text.strip():
         raise BadInput(f"data file {path} is empty")
-    return io.StringIO(text)
+    return io.StringIO(text, newline=None)
 
 
 def _questions(path: Path) -> list[dict[str, Any]]:
@@ -48,12 +66,13 @@ def _questions(path: Path) -> list[dict[str, Any]]:
 def _choices(path: Path) -> list[dict[str, Any]]:
     docs = []
     reader = csv.reader(_open(path))
-    for row in reader:
-        if not "".join(row).strip():
-            continue
-        if len(row) != 6 or row[5].strip().upper() not in _LETTERS:
-            raise BadInput(
-                f"{path}:{reader.line_num}: expected a question, four choices and a letter A to D, separated by commas"
-            )
-        docs.append({"question": row[0], "choices": row[1:5], "answer": _LETTERS.index(row[5].strip().upper())})
+    try:
+        for row in reader:
+            if not "".join(row).strip():
+                continue
+            if len(row) != 6 or (letter := row[5].strip().upper()) not in _LETTERS:
+                raise csv.Error("expected a question, four choices and a letter A to D, separated by commas")
+            docs.append({"question": row[0], "choices": row[1:5], "answer": _LETTERS.index(letter)})
+    except csv.Error as error:
+        raise BadInput(f"{path}:{reader.line_num}: {error}") from None
     return docs

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -32,6 +32,7 @@ class Question:
     id: str
     instances: list[Any]  # lm-eval's requests
     requests: list[Request]  # the same, as tokens
+    truncated: bool = False
 
     @property
     def prompt_hash(self) -> str:
@@ -65,6 +66,7 @@ class LoadedTask:
             add_bos_token=task.add_bos_token,
             max_gen_toks=self._generation(first)["max_gen_toks"] if first.OUTPUT_TYPE == "generate_until" else None,
             think_end_token=task.think_end_token if first.OUTPUT_TYPE == "generate_until" else None,
+            max_prompt_tokens=task.max_prompt_tokens,
             metric=task.metric,
         )
 
@@ -87,7 +89,9 @@ class LoadedTask:
             with mock.patch.object(lm_eval.utils.env, "from_string", compile_once):
                 built = self._instances(self.leaves[name], [row for _, row in pairs])
             for row, instances in built.items():
-                yield Question(f"{name}/{row}", instances, self._requests(self.leaves[name], instances))
+                whole, limit = self._requests(self.leaves[name], instances), self.task.max_prompt_tokens
+                requests = [replace(request, prompt=request.prompt[-limit:]) for request in whole] if limit else whole
+                yield Question(f"{name}/{row}", instances, requests, truncated=requests != whole)
 
     def metric_of(self, leaf: Any) -> str:
         return self.task.metric.partition(",")[0] if self.task.metric else next(iter(leaf.aggregation()))

@@ -46,6 +46,7 @@ def score_item(task: LoadedTask, question: Question, replies: Sequence[Reply]) -
         score=score,
         metrics=metrics,
         finish_reason=finish_reason,
+        truncated=question.truncated,
         text=responses[0] if generated else None,
         choices=None if generated else [likelihood for likelihood, _ in responses],
     )

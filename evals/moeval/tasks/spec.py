@@ -24,6 +24,7 @@ class Protocol(Frozen):
     system_prompt: str | None = None
     add_bos_token: bool | None = None
     max_gen_toks: int | None = None
+    max_prompt_tokens: int | None = None
     think_end_token: str | None = None
     metric: str | None = None
 
@@ -42,11 +43,12 @@ class Task(Frozen):
     system_prompt: str | None = None
     add_bos_token: bool | None = None
     max_gen_toks: PositiveInt | None = None
+    max_prompt_tokens: PositiveInt | None = None
     think_end_token: Annotated[str, StringConstraints(min_length=1)] | None = None
     include_path: Path | None = None
 
     def __init__(self, name: str, **settings: Any) -> None:
-        name = name.lower() if str(name).lower() in _BUILT_IN else name
+        name = name.lower() if str(name).lower().startswith(_BUILT_IN) else name
         try:
             super().__init__(name=name, **settings)  # type: ignore[call-arg]
         except ValidationError as error:

@@ -2,16 +2,20 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize, stats
 
 from moeval.references.evidence import Probe, Probes
 from moeval.runs import UNKNOWN, Path, Reading
-from moeval.verdict.results import DriftFinding, MovedToken
+from moeval.verdict.results import DriftFinding, MovedToken, Scale
 
 FLOOR = 1e-4  # nats; below it, a distance is float32 rounding
+LEAST_DOUBT = 1e-3  # added to 1 − p, below which a float32 sum over a large vocabulary cannot be trusted
+ODDS_FLOOR = 0.01  # that rounding, on the scale of odds
 CONFIDENCE = 0.9999
 POWER = 0.8
 TAIL_MULTIPLE = 30  # of the healthy 99th percentile
@@ -19,6 +23,20 @@ TAIL_FLOOR = 1.0  # nats
 TAIL_PROBES = 2
 LEAST_COMPARED = 0.75  # of the probes' tokens
 _TOKENS_SHOWN, _CONTEXT_SHOWN = 3, 8
+
+
+class _Mean(NamedTuple):
+    scale: Scale
+    distance: float
+    healthy: float
+    ratio: float
+    lower_bound: float
+    margin: float  # the factor past the limit at which a drift is caught four times in five
+
+
+def log_odds(logprobs: Any) -> np.ndarray:
+    """A near-certain token's log-probability stays at 0 while its lead over the others shrinks. Its odds move."""
+    return np.asarray(logprobs) - np.log(LEAST_DOUBT - np.expm1(np.minimum(logprobs, 0)))
 
 
 def unreadable(stored: Probes, readings: Sequence[Reading], path: Path) -> str | None:
@@ -38,17 +56,12 @@ def unreadable(stored: Probes, readings: Sequence[Reading], path: Path) -> str |
 def check_drift(stored: Probes, readings: Sequence[Reading], path: Path, multiple: float) -> DriftFinding:
     by_id = {reading.id: reading for reading in readings if reading.path == path}
     pairs = [(probe, by_id[probe.id]) for probe in stored.probes]
-    changes = [np.abs(np.subtract(reading.logprobs, probe.logprobs)) for probe, reading in pairs]
-    for change, (_, reading) in zip(changes, pairs, strict=True):
-        change[reading.unread] = 0
-    compared = np.array([len(reading.logprobs) - len(reading.unread) for _, reading in pairs])
-    distances = np.array([change.sum() for change in changes]) / compared
-    healthy = np.array([probe.healthy for probe in stored.probes])
-
-    log_ratios = np.log(np.maximum(distances, FLOOR) / np.maximum(healthy, FLOOR))
-    error = log_ratios.std(ddof=1) / math.sqrt(len(pairs))
-    critical, detectable = _standard_errors(CONFIDENCE, len(pairs) - 1)
-    lower_bound = math.exp(log_ratios.mean() - critical * error)
+    changes = [_changes(*pair, np.asarray) for pair in pairs]
+    means = [_mean("log-probability", pairs, changes, [probe.healthy for probe in stored.probes], FLOOR)]
+    healthy_odds = [probe.healthy_odds for probe in stored.probes if probe.healthy_odds is not None]
+    if len(healthy_odds) == len(pairs):
+        means.append(_mean("log-odds", pairs, [_changes(*pair, log_odds) for pair in pairs], healthy_odds, ODDS_FLOOR))
+    mean = max(means, key=lambda candidate: candidate.lower_bound)
 
     # The mean alone misses a fault that ruins one token in hundreds, or that picks wrongly from right values.
     limit = max(TAIL_MULTIPLE * stored.healthy_p99, TAIL_FLOOR)
@@ -57,20 +70,39 @@ def check_drift(stored: Probes, readings: Sequence[Reading], path: Path, multipl
 
     worst = sorted(range(len(pairs)), key=lambda index: -severities[index].max())[:_TOKENS_SHOWN]
     return DriftFinding(
-        failed=lower_bound > multiple or len(tail) >= TAIL_PROBES,
+        failed=mean.lower_bound > multiple or len(tail) >= TAIL_PROBES,
         path=path,
         probes=len(pairs),
         unread=sum(len(reading.unread) for _, reading in pairs),
-        distance=distances.mean(),
-        healthy=healthy.mean(),
-        ratio=math.exp(log_ratios.mean()),
-        lower_bound=lower_bound,
+        scale=mean.scale,
+        distance=mean.distance,
+        healthy=mean.healthy,
+        ratio=mean.ratio,
+        lower_bound=mean.lower_bound,
         multiple=multiple,
-        smallest_ratio=multiple * math.exp(detectable * error),
+        smallest_ratio=multiple * mean.margin,
         tail_limit=limit,
         tail_probes=tail,
         worst=[_moved_token(*pairs[index], int(severities[index].argmax())) for index in worst],
     )
+
+
+def _changes(probe: Probe, reading: Reading, scale: Callable[[Any], np.ndarray]) -> np.ndarray:
+    changes = np.abs(scale(reading.logprobs) - scale(probe.logprobs))
+    changes[reading.unread] = 0
+    return changes
+
+
+def _mean(
+    scale: Scale, pairs: list[tuple[Probe, Reading]], changes: list[np.ndarray], healthy: list[float], floor: float
+) -> _Mean:
+    compared = np.array([len(reading.logprobs) - len(reading.unread) for _, reading in pairs])
+    distances = np.array([change.sum() for change in changes]) / compared
+    log_ratios = np.log(np.maximum(distances, floor) / np.maximum(healthy, floor))
+    error = log_ratios.std(ddof=1) / math.sqrt(len(pairs))
+    critical, detectable = _standard_errors(CONFIDENCE, len(pairs) - 1)
+    ratio, lower_bound = math.exp(log_ratios.mean()), math.exp(log_ratios.mean() - critical * error)
+    return _Mean(scale, distances.mean(), fmean(healthy), ratio, lower_bound, math.exp(detectable * error))
 
 
 @functools.cache

@@ -80,6 +80,7 @@ def _measurement(run: TaskRun) -> dict[str, Any]:
         "measured": run.score,
         "interval": wilson_interval(run.score, len(run.items)),
         "metrics": run.metrics,
+        "truncated": sum(item.truncated for item in run.items),
         "cut_off": sum(item.finish_reason == "length" for item in run.items),
     }
 

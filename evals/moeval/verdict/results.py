@@ -13,6 +13,7 @@ from moeval.schema import Frozen, refuse_newer_format
 
 Check = Literal["score", "paired", "drift"]
 CHECKS: tuple[Check, ...] = ("score", "paired", "drift")
+Scale = Literal["log-probability", "log-odds"]
 Interval = tuple[float, float]
 
 
@@ -70,6 +71,7 @@ class DriftFinding(Finding):
     path: Path
     probes: int
     unread: int = 0  # tokens whose log-probability the engine did not reveal
+    scale: Scale = "log-probability"  # of the figures below: the one on which the drift is surer
     distance: float
     healthy: float
     ratio: float  # geometric mean over probes
@@ -98,6 +100,7 @@ class TaskResult(Frozen):
     interval: Interval | None = None
     metrics: dict[str, float] = {}
     cut_off: int = 0
+    truncated: int = 0
     reference: str | None = None  # file and line
     score: ScoreFinding | None = None
     paired: PairedFinding | None = None

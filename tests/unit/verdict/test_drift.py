@@ -4,7 +4,7 @@ from scipy import stats
 
 from moeval.runs import UNKNOWN
 from moeval.verdict.drift import CONFIDENCE, check_drift
-from unit.verdict.builders import FAR_RIVAL, PICK, RIVAL, moved, probes, readings
+from unit.verdict.builders import FAR_RIVAL, LOGPROB, PICK, RIVAL, moved, probes, readings
 
 STORED = probes()
 
@@ -57,3 +57,13 @@ def test_unread_tokens_neither_count_as_change_nor_dilute_it():
     partial = [reading.model_copy(update={"unread": list(range(16))}) for reading in readings(changes, ["decode"])]
     finding = check_drift(STORED, partial, "decode", 1.5)
     assert (finding.ratio, finding.unread) == (pytest.approx(1.6), 32 * 16)
+
+
+@pytest.mark.parametrize(("doubt", "failed"), [(0.0021, False), (0.004, True)])
+def test_a_shrinking_lead_shows_in_log_odds_while_the_log_probability_barely_moves(doubt, failed):
+    sure = np.log1p(-0.002)
+    stored = STORED.model_copy(
+        update={"probes": [p.model_copy(update={"logprobs": [sure] * 64, "healthy_odds": 0.05}) for p in STORED.probes]}
+    )
+    finding = check(np.full((32, 64), LOGPROB - np.log1p(-doubt)), stored)
+    assert (finding.failed, finding.scale) == (failed, "log-odds")

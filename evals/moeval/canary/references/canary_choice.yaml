@@ -8,8 +8,8 @@ canary:
       protocol:
         num_fewshot: 5
       recorded: '2026-12-25'
-      evidence: evidence/canary_choice/canary-bfloat16-4de39c66.json
-      sha256: 4de39c66164c59878c0bba6926dedf8e5c7d6c880cf0e76734f64a98923c2d68
+      evidence: evidence/canary_choice/canary-bfloat16-beda512f.json
+      sha256: beda512f525663818bb330a7f7ecad11b2a7d7af63ce4294a3ee95a3c3818031
   - accuracy: 81.152
     dtype: bfloat16
     quant_algo: FP8_BLOCK_SCALES
@@ -20,8 +20,8 @@ canary:
       protocol:
         num_fewshot: 5
       recorded: '2026-12-25'
-      evidence: evidence/canary_choice/canary-bfloat16-11f1ddf3.json
-      sha256: 11f1ddf3c44bfd8abfdf65d15f137f42d3593903c5fa421afacb7380591d300b
+      evidence: evidence/canary_choice/canary-bfloat16-cd949a5a.json
+      sha256: cd949a5a454334033377bfcc95d4260b66689c24c7da3551d6af4521d1f1b776
   - accuracy: 81.152
     dtype: float32
     num_samples: 2048
@@ -31,5 +31,5 @@ canary:
       protocol:
         num_fewshot: 5
       recorded: '2026-12-25'
-      evidence: evidence/canary_choice/canary-float32-40787a93.json
-      sha256: 40787a93f1ce08f07e69dd63595766a1734d6283053bc77ea1495a47983684f4
+      evidence: evidence/canary_choice/canary-float32-494e5482.json
+      sha256: 494e54825f8f17005f2a887beed786aa54e837c1cc7ead755f96abd5cb075e1f

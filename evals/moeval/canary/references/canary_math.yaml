@@ -9,8 +9,8 @@ canary:
         num_fewshot: 1
         max_gen_toks: 64
       recorded: '2026-12-25'
-      evidence: evidence/canary_math/canary-bfloat16-7bedb7f3.json
-      sha256: 7bedb7f31e0c35280e1f831ab16579b488e1a85fb0a2fca0c944594d0a0c297a
+      evidence: evidence/canary_math/canary-bfloat16-0f61496a.json
+      sha256: 0f61496afdf0a8ffd5e701b35ab836530fb82fb597b22be6d3d4dc42e52110bf
   - accuracy: 83.203
     dtype: bfloat16
     quant_algo: FP8_BLOCK_SCALES
@@ -22,8 +22,8 @@ canary:
         num_fewshot: 1
         max_gen_toks: 64
       recorded: '2026-12-25'
-      evidence: evidence/canary_math/canary-bfloat16-5e79f033.json
-      sha256: 5e79f033e59d8bc242a1784259c194fefe219ce8f2549c0c086a56f15d3ac066
+      evidence: evidence/canary_math/canary-bfloat16-16e8fb21.json
+      sha256: 16e8fb21de119491e4618c625f78cba4c2952980921af86b2447f102186b9908
   - accuracy: 83.203
     dtype: float32
     num_samples: 2048
@@ -34,5 +34,5 @@ canary:
         num_fewshot: 1
         max_gen_toks: 64
       recorded: '2026-12-25'
-      evidence: evidence/canary_math/canary-float32-277fc83d.json
-      sha256: 277fc83d115342c28f04e66c97289019b5177a948c731bbbb0a238448bf94f00
+      evidence: evidence/canary_math/canary-float32-7474195e.json
+      sha256: 7474195e4dd4eddec47600be244132620e6a71fccd412ab7aac83a795f257fe8

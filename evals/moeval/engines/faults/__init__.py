@@ -3,14 +3,18 @@
 import math
 from dataclasses import dataclass
 
-from moeval.engines.faults import batches, experts, prompts
-from moeval.engines.faults.planting import Fault
-from moeval.errors import BadInput, suggestion
 from moestack.config import StackConfig
 from moestack.runtime.engine import Engine
 from moestack.runtime.runner import Runner
+from moeval.engines.faults import batches, experts, prompts
+from moeval.engines.faults.planting import Fault
+from moeval.errors import BadInput, suggestion
 
 CATALOG: dict[str, Fault] = {fault.name: fault for module in (experts, batches, prompts) for fault in module.FAULTS}
+
+
+class Dormant(UserWarning):
+    """The configuration lacks what sets a planted fault off."""
 
 
 @dataclass(frozen=True)

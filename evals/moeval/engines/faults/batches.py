@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from moestack.runtime.batch import Batch, Readout
+from moestack.runtime.runner import Runner
 from moeval.engines.faults import planting
 from moeval.engines.faults.planting import Fault, around, graph_size, mark_rows, moe_layers, replace_moe_output
 from moeval.errors import BadInput
-from moestack.runtime.batch import Batch, Readout
-from moestack.runtime.runner import Runner
 
 Tensor = torch.Tensor
 

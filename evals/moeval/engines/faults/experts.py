@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from moeval.engines.faults import planting
-from moeval.engines.faults.planting import Fault, around, moe_layers, router_of, scale_branch, shared_branches
 from moestack.moe.weights import Activation
 from moestack.runtime.runner import Runner
+from moeval.engines.faults import planting
+from moeval.engines.faults.planting import Fault, around, moe_layers, router_of, scale_branch, shared_branches
 
 Tensor = torch.Tensor
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from moeval.errors import BadInput
 from moestack.architectures import architecture_of
 from moestack.config import StackConfig
 from moestack.moe.layer import FusedMoE
 from moestack.runtime.batch import Batch
 from moestack.runtime.runner import Runner
+from moeval.errors import BadInput
 
 
 class Need(NamedTuple):
@@ -86,7 +86,7 @@ def mark_rows(runner: Runner, choose: Callable[[Batch], Any]) -> Callable[[int],
         marks.copy_(torch.from_numpy(chosen))
         return original(batch)
 
-    around(runner, "step", step)
+    around(runner, "step", torch.inference_mode()(step))
     return lambda rows: marks[:rows]
 
 

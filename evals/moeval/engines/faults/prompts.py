@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from moeval.engines.faults.planting import REUSE, Fault, around
-from moeval.errors import BadInput
 from moestack.runtime.engine import Engine
 from moestack.runtime.scheduler import Chunk
 from moestack.runtime.sequence import Job, Sequence
+from moeval.engines.faults.planting import REUSE, Fault, around
+from moeval.errors import BadInput
 
 
 def _alter_prompts(engine: Engine, alter: Callable[[tuple[int, ...]], tuple[int, ...]]) -> None:

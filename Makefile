@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# One thread a process: the tests run in parallel, on models too small to gain from more.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
+
+.PHONY: setup test lint accuracy slow servers nightly canary-references
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt torch
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(PYTEST) -n 2 --dist worksteal -m 'not nightly and not slow' --ignore tests/servers
+
+accuracy: setup
+	$(PYTEST) -n 2 --dist worksteal -m 'not nightly' tests/accuracy/test_canary.py
+
+slow: setup
+	$(PYTEST) -m slow --ignore tests/servers
+
+servers: setup
+	$(BIN)/pytest tests/servers
+
+nightly: setup
+	$(BIN)/pytest tests/accuracy tests/agreement --moeval-out=results; status=$$?; \
+	$(BIN)/moeval report results && exit $$status
+
+# The package carries a copy of the canary's references, for `moeval demo` and `moeval init`.
+canary-references:
+	rm -rf evals/moeval/canary/references
+	mkdir -p evals/moeval/canary/references/evidence
+	cp references/canary_*.yaml evals/moeval/canary/references
+	cp -r references/evidence/canary_* evals/moeval/canary/references/evidence

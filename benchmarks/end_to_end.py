@@ -1,0 +1,146 @@
+"""A whole gate at Qwen3-30B-A3B's shape with random weights: `python benchmarks/end_to_end.py stack`, or `peers`."""
+
+import math
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import typer
+from lm_eval.models.huggingface import HFLM
+
+import card
+import true_shapes
+from moeval import GSM8K, MMLU, Generate, Score, Stack, Task
+from moeval.case import data_from_environment
+from moeval.engines.stack import open_stack
+from moeval.models import Checkpoint, Model
+from moeval.tasks.loaded import LoadedTask, Question
+from moeval.tasks.scoring import score_item
+
+NEW_TOKENS = 256
+STACK = Stack(load_format="dummy", max_num_tokens=16384, kv_cache_config={"free_gpu_memory_fraction": 0.95})
+app = typer.Typer(add_completion=False)
+
+
+def timed(label: str, work: Callable[[], Any]) -> Any:
+    started = time.perf_counter()
+    result = work()
+    torch.cuda.synchronize()
+    print(f"{label}: {time.perf_counter() - started:.1f} s", flush=True)
+    return result
+
+
+def prepare(task: Task, checkpoint: Checkpoint) -> tuple[LoadedTask, list[Question]]:
+    loaded = LoadedTask(task, data_from_environment(), checkpoint.tokenizer)
+    return loaded, list(loaded.questions(loaded.subset(task.samples)))
+
+
+def spread_routing(model: Any) -> None:
+    """Random layers drown small embeddings, and then every token takes the same experts."""
+    model.get_input_embeddings().weight.data *= 500
+
+
+def gsm8k_floor(config: Any, prompts: list[int], limits: card.Limits) -> str:
+    """Prefill at the matmul rate; KV and weights at the bandwidth, in the fewest waves that the card's memory allows."""
+    layers, size, heads = config.num_hidden_layers, config.hidden_size, config.num_attention_heads * config.head_dim
+    kv = 2 * config.num_key_value_heads * config.head_dim
+    attention, expert = size * (2 * heads + kv), 3 * size * config.moe_intermediate_size
+    active = layers * (attention + config.num_experts_per_tok * expert)
+    weight_bytes = 2 * (layers * (attention + config.num_experts * expert) + config.vocab_size * size)
+    flops = sum(2 * active * length + 2 * layers * heads * length**2 for length in prompts)
+    kv_bytes = 2 * layers * kv * sum(length + NEW_TOKENS / 2 for length in prompts)
+    waves = math.ceil(kv_bytes / (torch.cuda.mem_get_info()[1] - weight_bytes))
+    parts = (
+        flops / limits.flops,
+        NEW_TOKENS * kv_bytes / limits.bandwidth,
+        NEW_TOKENS * waves * weight_bytes / limits.bandwidth,
+    )
+    return f"{sum(parts):.1f} s ({parts[0]:.1f} prefill, {parts[1]:.1f} KV reads, {parts[2]:.1f} weight reads)"
+
+
+@app.command()
+def stack(tokenizer: str = true_shapes.GRANITE, profile: bool = False) -> None:
+    limits, touched = card.measure_limits(), torch.zeros(2, device="cuda")
+
+    def watch(runner: Any) -> None:
+        def count(_: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+            touched[0] += torch.zeros(128, device="cuda").scatter_(0, inputs[1].flatten(), 1.0).sum()
+            touched[1] += 1
+
+        spread_routing(runner.model)
+        runner.layers[-1].mlp.experts.register_forward_pre_hook(count)
+
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint = Checkpoint(Model(name=str(true_shapes.write(Path(folder), true_shapes.qwen3_30b(), tokenizer))))
+        with open_stack(checkpoint, STACK.config(checkpoint), {}, strict=True, hooks=(watch,)) as session:
+            answer = partial(session.answer, advance=lambda _: None)
+            answer([Generate((7,) * length, 2) for length in (3000, 300, 40)])  # compiles the prefill kernels
+            probes = []
+            for task in (MMLU(), GSM8K()):
+                loaded, questions = timed(f"{task.name}: prompts", partial(prepare, task, checkpoint))
+                touched.zero_()
+                timed(f"{task.name}: {len(questions)} items", partial(run_task, answer, loaded, questions))
+                print(f"  an average step reaches {touched[0] / touched[1]:.0f} of the last layer's 128 experts")
+                prompts = [question.requests[0].prompt for question in questions[:: len(questions) // 32]]
+                probes.append(
+                    [Score(prompt[1:], prompt[:64], decode) for prompt in prompts for decode in (False, True)]
+                )
+            timed("--quick", lambda: list(map(answer, probes)))
+            lengths = [len(question.requests[0].prompt) for question in questions]
+            print(
+                f"{limits}; {sum(lengths):,} GSM8K prompt tokens; floor {gsm8k_floor(checkpoint.config, lengths, limits)}"
+            )
+            print(session.report().counters)
+            if profile:
+                with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+                    answer([Generate(question.requests[0].prompt[2:], 16) for question in questions[:96]])
+                print(
+                    profiler.key_averages().table(
+                        sort_by="self_device_time_total", row_limit=14, max_name_column_width=50
+                    )
+                )
+
+
+def run_task(answer: Callable[..., Any], loaded: LoadedTask, questions: list[Question]) -> None:
+    requests = [replace(r, ignore_eos=True) if isinstance(r, Generate) else r for q in questions for r in q.requests]
+    replies = iter(answer(requests))
+    for question in questions:
+        score_item(loaded, question, [next(replies) for _ in question.requests])
+
+
+@app.command()
+def peers(tokenizer: str = true_shapes.GRANITE, gsm8k: int = 64, mmlu: int = 228, mmlu_batch_size: int = 16) -> None:
+    """lm-eval's `hf` model on subsets, with the GSM8K subset as one batch. Its own task loading is left out."""
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint = Checkpoint(Model(name=str(true_shapes.write(Path(folder), true_shapes.qwen3_30b(), tokenizer))))
+        math_items, choice_items = (prepare(t, checkpoint)[1] for t in (GSM8K(samples=gsm8k), MMLU(samples=mmlu)))
+        with torch.device("cuda"):
+            model = transformers.AutoModelForCausalLM.from_config(
+                checkpoint.config, experts_implementation="grouped_mm"
+            )
+        spread_routing(model.eval())
+        stock = partial(HFLM, model, tokenizer=checkpoint.tokenizer)
+        choices = [instance for question in choice_items for instance in question.instances]
+        timed(f"lm-eval, MMLU, {mmlu} items", partial(stock(batch_size=mmlu_batch_size).loglikelihood, choices, True))
+        generations = [question.instances[0] for question in math_items]
+        for instance in generations:
+            instance.arguments[1].update(max_gen_toks=NEW_TOKENS, min_new_tokens=NEW_TOKENS)
+        timed(f"lm-eval, GSM8K, {gsm8k} items", partial(stock(batch_size=gsm8k).generate_until, generations, True))
+        batched = partial(
+            model.generate_batch,
+            [list(question.requests[0].prompt) for question in math_items],
+            transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1),
+            transformers.ContinuousBatchingConfig(use_cuda_graph=True, max_memory_percent=0.5),
+        )
+        outputs = timed(f"generate_batch, GSM8K, {gsm8k} items", batched)
+        print(f"  {sum(len(output.generated_tokens) for output in outputs.values())} tokens generated")
+
+
+if __name__ == "__main__":
+    app()

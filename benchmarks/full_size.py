@@ -1,0 +1,75 @@
+"""Real data through real shapes with random weights, on a GPU. It reports times and agreement, never a score.
+
+python benchmarks/full_size.py granite      all of the default MMLU and GSM8K
+python benchmarks/full_size.py agreement    the same shape, against transformers in float32
+python benchmarks/full_size.py gemma        the accuracy test's configuration, within 80 GB
+"""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import transformers
+import typer
+
+import true_shapes
+from moeval import GSM8K, MMLU, Stack, Task, Transformers, gate, settings
+from moeval.case import Case, data_from_environment
+from moeval.models import Model
+from moeval.references import refresh
+from moeval.report import text
+
+GEMMA_SETTINGS = Path(__file__).parents[1] / "tests/accuracy/configs/gemma4_moe.yaml"
+H100_BYTES = 81559 * 2**20
+
+app = typer.Typer(add_completion=False)
+
+
+@contextmanager
+def random_case(config: object, tokenizer: str, *tasks: Task) -> Iterator[Case]:
+    with tempfile.TemporaryDirectory() as folder:
+        model = Model(name="random", path=true_shapes.write(Path(folder), config, tokenizer))
+        yield Case(model, Stack(load_format="dummy"), tasks, data_from_environment(), Path(folder) / "references")
+
+
+def show_run(case: Case) -> None:
+    started = time.perf_counter()
+    run = gate.run(case)
+    print(text.render_run(run), f"{time.perf_counter() - started:.1f} s with prompts and loading", sep="\n")
+    print(f"counters: {run.engine.counters}\nnot exercised: {run.engine.not_exercised}")
+    print(f"cache: {run.engine.settings['kv_cache_config']['max_tokens']:,} tokens")
+
+
+@app.command()
+def granite(source: str = true_shapes.GRANITE) -> None:
+    with random_case(transformers.AutoConfig.from_pretrained(source), source, MMLU(), GSM8K()) as case:
+        show_run(case)
+
+
+@app.command()
+def agreement(source: str = true_shapes.GRANITE) -> None:
+    config = transformers.AutoConfig.from_pretrained(source)
+    with random_case(config, source, GSM8K(samples=1, max_gen_toks=1)) as case:
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            transformers.AutoModelForCausalLM.from_config(config).save_pretrained(case.model.path)
+        refresh.refresh(replace(case, engine=Transformers()), refresh.Options())
+        stack = Stack(moe_backend="triton", kv_cache_config={"max_tokens": 2**16})
+        print(text.render(gate.check(replace(case, engine=stack, checks=("drift",)))))
+
+
+@app.command()
+def gemma(tokenizer: str = true_shapes.GRANITE, mmlu: int = 1140, gsm8k: int = 128) -> None:
+    """On a larger card, what an H100 lacks is taken first."""
+    ballast = torch.empty(max(0, torch.cuda.mem_get_info()[1] - H100_BYTES), dtype=torch.uint8, device="cuda")
+    with random_case(true_shapes.gemma4_26b(), tokenizer, MMLU(samples=mmlu), GSM8K(samples=gsm8k)) as case:
+        show_run(case.with_defaults(settings.from_file(GEMMA_SETTINGS)))
+    print(f"peak reserved: {(torch.cuda.max_memory_reserved() - len(ballast)) / 1e9:.1f} GB")
+
+
+if __name__ == "__main__":
+    app()

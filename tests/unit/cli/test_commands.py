@@ -1,0 +1,99 @@
+import json
+import shlex
+import shutil
+import sys
+
+import pytest
+
+from moeval import canary
+from moeval.cli.app import main
+
+MATH = ["canary", "--task", "canary_math", "--set", "device=cpu"]
+
+
+@pytest.fixture
+def moeval(capsys, monkeypatch, tmp_path):
+    """Runs the command in an empty folder that holds the canary's references."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MOEVAL_DATA", raising=False)
+    shutil.copytree(canary.REFERENCES, "references")
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["moeval", *map(str, words)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return (stopped.value.code, *capsys.readouterr())
+
+    return run
+
+
+def test_the_demo_shows_a_fault_that_the_score_passes(moeval):
+    shutil.rmtree("references")
+    status, out, _ = moeval("demo")
+    healthy, faulty = out.split("REGRESSION  canary")
+    assert (status, "PASS  canary" in healthy) == (0, True)
+    assert "score    ok" in faulty
+    assert "decode   FAIL" in faulty
+
+
+def test_a_failure_gives_its_figures_and_a_command_that_reruns_the_lost_items(moeval):
+    status, out, _ = moeval("check", *MATH, "--samples", 64, "--fault", "shared_lost")
+    assert status == 1
+    assert all(word in out for word in ("score    FAIL  reference", "measured", "threshold", "lost", "gained"))
+    [rerun] = [shlex.split(line)[1:] for line in out.splitlines() if "--items" in line]
+    status, out, _ = moeval(*rerun, "--checks", "paired")
+    assert (status, out.count(": 1 -> 0"), out.count("  old '"), out.count("  new '")) == (1, 10, 10, 10)
+
+
+def test_a_missing_reference_fails_unless_measuring_was_asked_for(moeval):
+    other_protocol = [*MATH, "--samples", 2, "--set", "num_fewshot=0"]
+    status, out, _ = moeval("check", *other_protocol)
+    assert (status, "moeval refresh canary --task canary_math" in out) == (2, True)
+    status, out, _ = moeval("check", *other_protocol, "--no-reference")
+    assert (status, out.split()[0]) == (0, "MEASURED")
+
+
+def test_run_falls_back_and_records_both_names_while_check_refuses(moeval):
+    options = [*MATH, "--samples", 2, "--set", "moe_backend=CUTLASS"]
+    with pytest.warns(UserWarning, match="'cutlass' is not installed.*'grouped' is used"):
+        status, out, _ = moeval("run", *options, "--json")
+    engine = json.loads(out)["engine"]
+    assert (status, engine["requested"]["moe_backend"], engine["settings"]["moe_backend"]) == (0, "CUTLASS", "grouped")
+    status, _, err = moeval("check", *options)
+    assert (status, "'cutlass' is not installed" in err) == (3, True)
+
+
+def test_a_prompt_over_the_context_is_an_error_unless_truncated_and_is_then_counted(moeval):
+    options = [*MATH, "--samples", 3, "--set", "max_seq_len=128"]
+    status, _, err = moeval("run", *options)
+    assert (status, "truncate with max_prompt_tokens" in err) == (2, True)
+    status, out, _ = moeval("run", *options, "--set", "max_prompt_tokens=60")
+    assert (status, "3 prompts truncated" in out) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["check", "canary", "--task", "mmul", "--set", "include_path=."], "unknown task 'mmul'"),
+        (["check", "not a model"], "unknown model 'not a model'"),
+        (["check", *MATH, "--set", "max_num_token=5"], "did you mean 'max_num_tokens'"),
+        (["check", *MATH, "--set", "moe_backend=fastest"], "unknown moe_backend 'fastest'"),
+        (["check", *MATH, "--set", "moe_backend=vanilla", "--set", "cuda_graph_config.enabled=true"], "cannot capture"),
+        (["check", *MATH, "--set", "setup=no_such:function"], "setup: cannot import"),
+        (["check", *MATH, "--engine", "vllm"], "unknown engine 'vllm'"),
+        (["check", *MATH, "--fault", "gremlin"], "unknown fault 'gremlin'"),
+        (["check", "canary", "--task", "gsm8k", "--data", "nowhere"], "no data folder nowhere"),
+        (["check", "canary", "--task", "canary_choice"], "canary_choice.yaml:2"),
+        (["check", *MATH, "--path", "cut"], "model.safetensors is truncated or corrupt"),
+        (["check", *MATH, "--path", "pickled"], "has no .safetensors file"),
+        (["refresh", *MATH, "--fault", "dead_expert"], "can never become a reference"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(moeval, tmp_path, words, named):
+    (tmp_path / "references/canary_choice.yaml").write_text("canary:\n  - accuracy: [81\n".rstrip())
+    for folder, file in (("cut", "model.safetensors"), ("pickled", "pytorch_model.bin")):
+        shutil.copytree(canary.CHECKPOINT, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+        (tmp_path / folder / file).write_bytes((canary.CHECKPOINT / "model.safetensors").read_bytes()[:100_000])
+    status, out, err = moeval(*words)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert named in err

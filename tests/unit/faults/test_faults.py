@@ -1,0 +1,79 @@
+import functools
+import re
+from pathlib import Path
+
+import pytest
+
+import moestack
+from moeval import Score, Stack, Task
+from moeval.engines import faults
+from moeval.engines.faults import planting
+from moeval.errors import BadInput
+from moeval.models import Checkpoint, Model
+from moeval.tasks.loaded import LoadedTask
+
+CANARY = Checkpoint(Model(name="canary"))
+SETTINGS = {"device": "cpu", "max_num_tokens": 128, "moe_max_num_tokens": 100, "dtype": "float32"}
+STRENGTHS = {"lost_token": "=8", "offset_wrap": "=32", "wrong_pick": "=3"}
+ELSEWHERE = {planting.GRAPHS, planting.RANKS, planting.EXPERT_PARALLELISM}  # the detection benchmark plants these
+ON_ONE_CPU = [name for name, fault in faults.CATALOG.items() if ELSEWHERE.isdisjoint(fault.needs)]
+
+
+@functools.cache
+def requests():
+    loaded = LoadedTask(Task("canary_choice", num_fewshot=3), None, CANARY.tokenizer)
+    prompts = [question.requests[0].prompt for question in loaded.questions(loaded.subset(2))]
+    return [Score(prompt, prompt[1:5], decode) for prompt in prompts for decode in (False, True)]
+
+
+@functools.cache
+def replies(fault=None, **changes):
+    with Stack(**SETTINGS | changes).open(CANARY, fault=fault) as session:
+        return session.answer(requests(), lambda _: None)
+
+
+@pytest.mark.parametrize("name", ON_ONE_CPU)
+def test_each_fault_changes_the_answers(name):
+    precision = {"quant_algo": "FP8_BLOCK_SCALES"} if planting.FP8 in faults.CATALOG[name].needs else {}
+    assert replies(name + STRENGTHS.get(name, ""), **precision) != replies(None, **precision)
+
+
+@pytest.mark.parametrize(
+    ("name", "off"),
+    [
+        ("recycled_chunk_buffer", {"moe_backend": "vanilla"}),
+        ("recycled_chunk_buffer", {"transforms.elementwise_fusion.enabled": False}),
+        ("recycled_chunk_buffer", {"moe_max_num_tokens": None}),
+        ("stale_block", {"kv_cache_config.enable_block_reuse": False}),
+        ("stream_race", {}),
+    ],
+)
+def test_a_fault_without_its_trigger_changes_nothing_and_says_so(name, off):
+    with pytest.warns(faults.Dormant, match=f"fault {name} will not fire"):
+        assert replies(name, **off) == replies(None, **off)
+
+
+def test_a_decode_fault_leaves_prefill_alone():
+    same = [faulty == healthy for faulty, healthy in zip(replies("decode_position"), replies(), strict=True)]
+    assert same == [not request.decode for request in requests()]
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        ("routed_scal", "did you mean 'routed_scale'"),
+        ("routed_scale=much", "is a number"),
+        ("routed_scale=nan", "is a number"),
+        ("lost_token=0", "whole number"),
+        ("dead_expert=2", "takes no strength"),
+    ],
+)
+def test_a_bad_fault_is_named(request_, message):
+    with pytest.raises(BadInput, match=message):
+        faults.choose(request_)
+
+
+def test_the_stack_knows_nothing_of_faults():
+    sources = list(Path(moestack.__file__).parent.rglob("*.py"))
+    assert sources
+    assert [path.name for path in sources if re.search(r"\bfault", path.read_text(), re.IGNORECASE)] == []

@@ -1,0 +1,105 @@
+import json
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from moeval import GSM8K, Task
+from moeval.errors import BadInput
+from moeval.models import Checkpoint, Model
+from moeval.tasks import data
+from moeval.tasks.loaded import LoadedTask
+
+CSV = '"Which, of\nthese?",None,1,NaN,é,B\n' * 5
+CHOICES = [{"question": "Which, of\nthese?", "choices": ["None", "1", "NaN", "é"], "answer": 1}] * 5
+QUESTIONS = [{"question": f"What is {n}\u2028 + 1?", "answer": f"#### {n + 1}"} for n in range(8)]
+SAVED_AS = {
+    "clean": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "blank lines": lambda text: f"\n{text}\n \n".encode(),
+    "no final newline": lambda text: text.rstrip().encode(),
+}
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+
+
+def authors_layout(folder, save=str.encode):
+    for split in ("dev", "test"):
+        write(folder / f"mmlu/{split}/anatomy_{split}.csv", save(CSV))
+    for split in ("train", "test"):
+        write(
+            folder / f"gsm8k/{split}.jsonl", save("".join(json.dumps(q, ensure_ascii=False) + "\n" for q in QUESTIONS))
+        )
+    return folder
+
+
+def assert_whole(folder):
+    assert data.mmlu(folder, "anatomy") == {"dev": CHOICES, "test": CHOICES}
+    assert data.gsm8k(folder) == {"train": QUESTIONS, "test": QUESTIONS}
+
+
+@pytest.mark.parametrize("way", SAVED_AS)
+def test_files_as_people_save_them_read_alike_and_none_stays_text(tmp_path, way):
+    assert_whole(authors_layout(tmp_path / "my data", SAVED_AS[way]))
+
+
+def test_a_download_of_the_hubs_parquet_files_reads_alike(tmp_path):
+    for folder, splits, rows in (
+        ("mmlu/anatomy", ("dev", "test"), CHOICES),
+        ("gsm8k/main", ("train", "test"), QUESTIONS),
+    ):
+        (tmp_path / folder).mkdir(parents=True)
+        for split in splits:
+            table = pa.Table.from_pylist([row | {"subject": "anatomy"} for row in rows])
+            parquet.write_table(table, tmp_path / folder / f"{split}-00000-of-00001.parquet")
+    assert_whole(tmp_path)
+    (tmp_path / "gsm8k/main/test-00000-of-00001.parquet").write_bytes(b"PAR1")
+    with pytest.raises(BadInput, match=r"test-00000-of-00001\.parquet is truncated"):
+        data.gsm8k(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("gsm8k/test.jsonl", b'{"question": "a", "answer": "b"}\n{"question": "a", "ans', r"test\.jsonl:2: expected"),
+        ("gsm8k/test.jsonl", b"", "is empty"),
+        ("mmlu/test/anatomy_test.csv", b"q;a;b;c;d;A\n", r"anatomy_test\.csv:1: expected"),
+        ("mmlu/test/anatomy_test.csv", b"question,A,B,C,D,answer\n", r"anatomy_test\.csv:1: expected"),
+        ("mmlu/test/anatomy_test.csv", b'"' + b"x" * 200_000, r"anatomy_test\.csv:1: "),
+        ("mmlu/test/anatomy_test.csv", CSV.encode("cp1252"), "not UTF-8"),
+    ],
+    ids=["cut short", "empty", "semicolons", "header", "open quote", "cp1252"],
+)
+def test_a_broken_file_is_named_with_its_line(tmp_path, file, content, message):
+    write(authors_layout(tmp_path) / file, content)
+    with pytest.raises(BadInput, match=message):
+        assert_whole(tmp_path)
+
+
+def first_question(task, folder):
+    loaded = LoadedTask(task, folder, Checkpoint(Model(name="canary")).tokenizer)
+    return next(loaded.questions(loaded.subset(1)))
+
+
+def test_prompt_settings_shape_the_request(tmp_path):
+    folder = authors_layout(tmp_path)
+
+    def request(**settings):
+        return first_question(GSM8K(**settings), folder).requests[0]
+
+    bos, plain = 2, request()
+    assert (plain.prompt[0], plain.max_tokens, request(max_gen_toks=7).max_tokens) == (bos, 256, 7)
+    assert request(add_bos_token=False).prompt == plain.prompt[1:]
+    assert request(add_bos_token=True, apply_chat_template=True).prompt.count(bos) == 1
+    assert len(request(num_fewshot=0).prompt) < len(plain.prompt) < len(request(system_prompt="Be brief.").prompt)
+    assert request(max_prompt_tokens=9).prompt == plain.prompt[-9:]
+
+
+def test_tensorrt_llms_mmlu_generates_two_tokens(tmp_path):
+    question = first_question(Task("MMLU_Anatomy", protocol="trtllm"), authors_layout(tmp_path))
+    assert [request.max_tokens for request in question.requests] == [2]
+    assert "questions (with answers) about  anatomy." in question.instances[0].arguments[0]
