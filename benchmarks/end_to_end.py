@@ -47,7 +47,7 @@ def spread_routing(model: Any) -> None:
 
 
 def gsm8k_floor(config: Any, prompts: list[int], limits: card.Limits) -> str:
-    """Prefill at the matmul rate; KV and weights at the bandwidth, in the fewest waves that the card's memory allows."""
+    """Prefill at the matmul rate; KV and weights at the bandwidth, in the fewest waves that memory allows."""
     layers, size, heads = config.num_hidden_layers, config.hidden_size, config.num_attention_heads * config.head_dim
     kv = 2 * config.num_key_value_heads * config.head_dim
     attention, expert = size * (2 * heads + kv), 3 * size * config.moe_intermediate_size
@@ -93,9 +93,8 @@ def stack(tokenizer: str = true_shapes.GRANITE, profile: bool = False) -> None:
                 )
             timed("--quick", lambda: list(map(answer, probes)))
             lengths = [len(question.requests[0].prompt) for question in questions]
-            print(
-                f"{limits}; {sum(lengths):,} GSM8K prompt tokens; floor {gsm8k_floor(checkpoint.config, lengths, limits)}"
-            )
+            print(f"{limits}; {sum(lengths):,} GSM8K prompt tokens")
+            print(f"GSM8K's floor: {gsm8k_floor(checkpoint.config, lengths, limits)}")
             print(session.report().counters)
             if profile:
                 with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:

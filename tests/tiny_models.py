@@ -32,7 +32,9 @@ MIXED_WINDOWS = {"sliding_window": 9, "layer_types": ["sliding_attention", "full
 TOP_2_OF_5 = {"num_local_experts": 5, "num_experts_per_tok": 2}
 QWEN = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
 SHAPES = {
-    "granitemoe": TOP_2_OF_5 | {"residual_multiplier": 0.22, "logits_scaling": 2.0, "embedding_multiplier": 3.0, "attention_multiplier": 0.1},
+    "granitemoe": TOP_2_OF_5 | {
+        "residual_multiplier": 0.22, "logits_scaling": 2.0, "embedding_multiplier": 3.0, "attention_multiplier": 0.1,
+    },
     "mixtral": TOP_2_OF_5 | {"sliding_window": 11, "hidden_act": "gelu"},
     "olmoe": {"num_experts": 5, "num_experts_per_tok": 2, "clip_qkv": 1.0},
     "qwen2_moe": QWEN | MIXED_WINDOWS | {"use_sliding_window": True, "shared_expert_intermediate_size": 32},

@@ -150,9 +150,8 @@ def _combine(outputs, ids, routing, out, width, TOP_K: tl.constexpr, COLUMNS: tl
         pair = token * TOP_K + slot
         routed = tl.load(ids + pair) >= 0
         weight = tl.where(routed, tl.load(routing + pair).to(tl.float32), 0.0)
-        total += weight * tl.load(outputs + pair * width + column, column < tl.where(routed, width, 0), 0.0).to(
-            tl.float32
-        )
+        written = column < tl.where(routed, width, 0)
+        total += weight * tl.load(outputs + pair * width + column, written, 0.0).to(tl.float32)
     tl.store(out + token * width + column, total.to(out.dtype.element_ty), column < width)
 
 

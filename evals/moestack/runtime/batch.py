@@ -66,7 +66,7 @@ def pack(chunks: list[Chunk], block_size: int) -> Batch:
         table[: len(sequence.blocks)] = sequence.blocks
 
     lengths = np.array([chunk.end for chunk in chunks], np.int32)
-    counts = lengths - [chunk.start for chunk in chunks]
+    counts = [chunk.end - chunk.start for chunk in chunks]
     starts = np.cumsum([0, *counts], dtype=np.int32)
     owners = np.repeat(np.arange(len(chunks)), counts)
     positions = np.arange(len(tokens)) + (lengths - starts[1:])[owners]

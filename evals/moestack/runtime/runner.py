@@ -62,7 +62,8 @@ class Runner:
         except torch.OutOfMemoryError:
             raise CannotRun(
                 f"the GPU ran out of memory with {memory.gib(torch.cuda.memory_allocated(device))} in use, preparing "
-                f"steps of {config.max_num_tokens} tokens; lower max_num_tokens or kv_cache_config.free_gpu_memory_fraction"
+                f"steps of {config.max_num_tokens} tokens; "
+                "lower max_num_tokens or kv_cache_config.free_gpu_memory_fraction"
             ) from None
         context.counters.clear()
 

@@ -1,4 +1,4 @@
-"""`fuse_moe`: stacks one rank's share of a layer's experts, quantising on the way. One matrix is in flight at a time."""
+"""`fuse_moe`: stacks one rank's share of a layer's experts, a matrix at a time, quantising on the way."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -90,6 +90,10 @@ def length(request: Request) -> int:
     return len(request.prompt) + (request.max_tokens if isinstance(request, Generate) else len(request.tokens))
 
 
+def common_prefix(a: Tokens, b: Tokens) -> Tokens:
+    return a[: next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), len(b))]
+
+
 def share_forward_passes(requests: Sequence[Request]) -> list[list[int]]:
     """Indices of requests that one pass can answer, such as the four letters of an MMLU item."""
     groups: dict[Any, list[int]] = {}

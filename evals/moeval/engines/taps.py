@@ -1,6 +1,5 @@
 """Records what the stack's modules put out for a few sequences, without changing how it runs them."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,7 +13,7 @@ from moestack.runtime.batch import Batch
 from moestack.runtime.runner import Runner
 from moestack.runtime.scheduler import Chunk
 from moeval.engines.faults.planting import around, moe_layers
-from moeval.engines.protocol import Score, Session
+from moeval.engines.protocol import Score, Session, common_prefix
 from moeval.engines.specs import Stack
 from moeval.engines.stack import open_stack
 from moeval.models import Checkpoint
@@ -64,8 +63,7 @@ class TappedStack(Stack):
         own = (job.prompt, job.forced, job.in_prefill) == (request.prompt, request.tokens, not request.decode)
         if not own and (request in self.recorded or chunk.start >= len(request.prompt)):
             return
-        shared: Any = os.path.commonprefix([job.prompt, request.prompt])  # type: ignore[type-var]
-        count = (chunk.end if own else min(chunk.end, len(shared))) - chunk.start
+        count = (chunk.end if own else min(chunk.end, len(common_prefix(job.prompt, request.prompt)))) - chunk.start
         if count <= 0:
             return
         taps = self._donated.setdefault(request, {})

@@ -39,11 +39,11 @@ class _Failure(NamedTuple):
 
 
 def explain(case: Case, progress: Progress = silent) -> Explanation:
-    if not isinstance(case.engine, Stack):
+    if not isinstance(asked := case.engine, Stack):
         raise BadInput("explain changes the stack's settings and looks inside it; it cannot do that to another engine")
     case = replace(case, checks=("drift",), no_reference=False)
     checkpoint, tasks = gate.load(case)
-    differences = Differences(case.engine, checkpoint)
+    differences = Differences(asked, checkpoint)
     runs = 0
     for task, loaded in zip(case.tasks, tasks, strict=True):  # noqa: B007
         runs += 1
@@ -55,7 +55,7 @@ def explain(case: Case, progress: Progress = silent) -> Explanation:
 
     def variant(keys: tuple[str, ...]) -> Case | None:
         stack = differences.stack(keys)
-        return stack and replace(case, engine=stack, tasks=(task,))
+        return replace(case, engine=stack, tasks=(task,)) if stack else None
 
     @functools.cache
     def fails(keys: tuple[str, ...]) -> bool:

@@ -32,7 +32,7 @@ def load_leaves(task: Task, data: Path | None) -> dict[str, Any]:
     # lm-eval takes seconds to index all its tasks, so the two that matter most are read directly.
     if task.name == "gsm8k":
         config = load_yaml(_STOCK / "gsm8k" / "gsm8k.yaml")
-        return {task.name: _build(config, data and partial(local.gsm8k, data))}
+        return {task.name: _build(config, partial(local.gsm8k, data) if data else None)}
     subjects = [file for file in sorted(_MMLU.glob("mmlu_*.yaml")) if task.name in ("mmlu", file.stem)]
     if subjects:
         return {file.stem: _mmlu_subject(load_yaml(file), task, data) for file in subjects}
@@ -50,7 +50,7 @@ def _mmlu_subject(config: dict[str, Any], task: Task, data: Path | None) -> Any:
             "generation_kwargs": {"until": [], "do_sample": False, "max_gen_toks": 2},
             "process_results": lambda doc, texts: {"acc": float(texts[0].strip()[:1] == "ABCD"[doc["answer"]])},
         }
-    return _build(config, data and partial(local.mmlu, data, config["dataset_name"]))
+    return _build(config, partial(local.mmlu, data, config["dataset_name"]) if data else None)
 
 
 def _build(config: dict[str, Any], read: Callable[[], local.Splits] | None) -> Any:

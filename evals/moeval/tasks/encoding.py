@@ -1,6 +1,7 @@
 """Text to token ids, by the rules of lm-eval's `hf` model."""
 
 import datetime
+import re
 from typing import Any
 
 import jinja2
@@ -10,6 +11,11 @@ from moeval.errors import BadInput, first_line
 
 # Some chat templates print today's date, which would change every prompt every night.
 TEMPLATE_DATE = datetime.datetime(2025, 1, 1)
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+
+
+def _fixed_date(call: re.Match[str]) -> str:
+    return repr(TEMPLATE_DATE.strftime(call[2]))
 
 
 class Encoder:
@@ -28,7 +34,7 @@ class Encoder:
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=not add_generation_prompt,
-                strftime_now=TEMPLATE_DATE.strftime,
+                chat_template=_TODAY.sub(_fixed_date, self.tokenizer.get_chat_template()),
             )
         except jinja2.TemplateError as error:
             without_system = [message for message in messages if message["role"] != "system"]

@@ -8,6 +8,7 @@ from moeval import GSM8K, Task
 from moeval.errors import BadInput
 from moeval.models import Checkpoint, Model
 from moeval.tasks import data
+from moeval.tasks.encoding import Encoder
 from moeval.tasks.loaded import LoadedTask
 
 CSV = '"Which, of\nthese?",None,1,NaN,é,B\n' * 5
@@ -103,3 +104,9 @@ def test_tensorrt_llms_mmlu_generates_two_tokens(tmp_path):
     question = first_question(Task("MMLU_Anatomy", protocol="trtllm"), authors_layout(tmp_path))
     assert [request.max_tokens for request in question.requests] == [2]
     assert "questions (with answers) about  anatomy." in question.instances[0].arguments[0]
+
+
+def test_a_chat_template_that_prints_today_prints_the_same_day_every_night():
+    tokenizer = Checkpoint(Model(name="canary")).tokenizer
+    tokenizer.chat_template = """{{ "It is " + strftime_now('%B %d, %Y') }}: {{ messages[0].content }}"""
+    assert Encoder(tokenizer, None).chat([{"role": "user", "content": "hi"}]) == "It is January 01, 2025: hi"

@@ -1,10 +1,8 @@
 """Groups sequences so that little work goes into padding or into prefixes computed twice."""
 
-import os
 from collections.abc import Iterator, Mapping
-from typing import cast
 
-from moeval.engines.protocol import Tokens
+from moeval.engines.protocol import Tokens, common_prefix
 
 WORTH_SHARING = 64  # tokens
 
@@ -28,7 +26,7 @@ def by_prefix(prompts: Mapping[int, Tokens]) -> Iterator[tuple[Tokens, list[int]
     groups: list[tuple[Tokens, list[int]]] = []
     for key in sorted(prompts, key=prompts.__getitem__):
         head = prompts[key][:-1]  # the last token must be fed, to get its logits
-        common = cast(Tokens, os.path.commonprefix([groups[-1][0], head])) if groups else ()
+        common = common_prefix(groups[-1][0], head) if groups else ()
         if len(common) >= WORTH_SHARING:
             groups[-1][1].append(key)
             groups[-1] = (common, groups[-1][1])
