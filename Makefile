@@ -28,7 +28,9 @@ slow: setup
 	$(PYTEST) -m slow --ignore tests/servers
 
 servers: setup
-	$(BIN)/pytest tests/servers
+	test -d build/llama || micromamba create -y -p build/llama -c conda-forge 'llama.cpp=9222=cpu_mkl*'
+	$(BIN)/pip install --quiet fastapi uvicorn openai python-multipart
+	LLAMA_SERVER=build/llama/bin/llama-server $(BIN)/pytest -s tests/servers
 
 nightly: setup
 	$(BIN)/pytest tests/accuracy tests/agreement --moeval-out=results; status=$$?; \

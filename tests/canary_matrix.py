@@ -2,6 +2,7 @@
 
 import itertools
 
+PIECES = [64, 512, 2048, 8192]  # up to a whole step, or a run whose every step is full would replay none
 # Each feature's levels, with their settings and the counter that must move if the level did anything.
 FEATURES = {
     "backend": {name: ({"moe_backend": name}, None) for name in ("triton", "grouped", "vanilla")},
@@ -9,7 +10,7 @@ FEATURES = {
     "graphs": {
         "eager": ({"cuda_graph_config.enabled": False}, None),
         "graphs": ({"cuda_graph_config": {"enabled": True, "piecewise": False}}, "graph_replays"),
-        "piecewise": ({"cuda_graph_config": {"enabled": True, "piecewise": True}}, "piecewise_replays"),
+        "piecewise": ({"cuda_graph_config": {"piecewise": True, "piecewise_num_tokens": PIECES}}, "piecewise_replays"),
     },
     "ranks": {
         "single": ({}, None),

@@ -11,6 +11,8 @@ from moeval.errors import BadInput, first_line
 
 # Some chat templates print today's date, which would change every prompt every night.
 TEMPLATE_DATE = datetime.datetime(2025, 1, 1)
+_ENDING = 96  # characters
+_ANCHOR = 8  # tokens that must come out the same with and without what precedes the ending
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 
@@ -56,5 +58,10 @@ class Encoder:
             start = self.tokenizer.eos_token_id if self.tokenizer.bos_token is None else self.tokenizer.bos_token_id
             rows = self.tokenizer([context + choice for choice in choices], add_special_tokens=False)
             return (start,), [tuple(row) for row in rows["input_ids"]]
-        prompt, *wholes = self.encode([context.rstrip(), *(context + choice for choice in choices)])
-        return prompt, [whole[len(prompt) :] for whole in wholes]
+        [prompt] = self.encode([context.rstrip()])
+        # A choice's tokens depend on the end of the context alone, so the shots need not be encoded again for each.
+        for ending in (context[-_ENDING:], context):
+            before, *wholes = self.encode([ending.rstrip(), *(ending + choice for choice in choices)])
+            if before[-_ANCHOR:] == prompt[-_ANCHOR:]:
+                break
+        return prompt, [whole[len(before) :] for whole in wholes]

@@ -1,0 +1,26 @@
+import pytest
+
+from moeval import Stack, Task, canary
+from moeval.case import Case
+from moeval.explain.search import explain
+from moeval.models import Model
+
+pytestmark = pytest.mark.gpu(min_sm=80)
+
+
+def explained(fault):
+    stack = Stack(cuda_graph_config={"piecewise": False}, max_batch_size=128)
+    return explain(Case(Model(name="canary"), stack, (Task("canary_math"),), references=canary.REFERENCES, fault=fault))
+
+
+def test_the_stream_race_takes_streams_fusion_and_graphs_with_the_backend_that_graphs_need():
+    found = explained("stream_race=8")
+    transforms = {f"transforms.{name}.enabled" for name in ("multi_stream_moe", "elementwise_fusion")}
+    assert set(found.culprits) == {*transforms, "cuda_graph_config.enabled", "moe_backend"}
+    assert (found.departure.layer, found.departure.module) == (0, "shared expert")
+
+
+def test_a_nan_is_traced_to_where_it_began():
+    found = explained("padding_nan")
+    assert set(found.culprits) == {"cuda_graph_config.enabled", "moe_backend"}
+    assert (found.departure.layer, found.departure.module, found.departure.error) == (0, "experts", None)
