@@ -3,7 +3,7 @@ BIN := .venv/bin
 # One thread a process: the tests run in parallel, on models too small to gain from more.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: setup test lint accuracy slow servers nightly canary-references
+.PHONY: setup test lint accuracy slow servers agreement nightly canary-references
 
 setup: .venv/installed
 
@@ -16,6 +16,7 @@ setup: .venv/installed
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 test: lint
@@ -32,8 +33,11 @@ servers: setup
 	$(BIN)/pip install --quiet fastapi uvicorn openai python-multipart
 	LLAMA_SERVER=build/llama/bin/llama-server $(BIN)/pytest -s tests/servers
 
+agreement: setup
+	$(BIN)/pytest -s tests/agreement
+
 nightly: setup
-	$(BIN)/pytest tests/accuracy tests/agreement --moeval-out=results; status=$$?; \
+	$(BIN)/pytest tests/accuracy --moeval-out=results; status=$$?; \
 	$(BIN)/moeval report results && exit $$status
 
 # The package carries a copy of the canary's references, for `moeval demo` and `moeval init`.

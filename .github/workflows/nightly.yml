@@ -58,7 +58,7 @@ jobs:
         env:
           MOEVAL_DATA: ${{ vars.MOEVAL_DATA }}
           PYTEST_ADDOPTS: >-
-            -n auto --moeval-cases-per-gpu=1 --moeval-strict
+            -n auto --moeval-cases-per-gpu=1 --moeval-strict --moeval-waives=tests/accuracy/waives.txt
             --moeval-night=${{ needs.plan.outputs.night }}
             --moeval-shard=${{ matrix.shard }}/${{ strategy.job-total }}
             --junitxml=results/${{ needs.plan.outputs.night }}/junit-${{ matrix.shard }}.xml

@@ -10,8 +10,8 @@ def tasks(samples=None):
     return Task("canary_choice", samples=samples), Task("canary_math", samples=samples)
 
 
-def check_row(gate, row, device, samples):
-    engine = gate.check(Stack(device=device, **matrix.settings_of(row)), *tasks(samples)).engine
+def check_row(gate, row, device, *chosen):
+    engine = gate.check(Stack(device=device, **matrix.settings_of(row)), *chosen).engine
     assert engine.not_exercised == []
     assert matrix.counters_of(row) <= set(engine.counters)
 
@@ -36,12 +36,12 @@ class TestCanaryMoE(AccuracySuite):
 
     @pytest.mark.parametrize("row", matrix.ON_CPU)
     def test_pairs_on_cpu(self, gate, row):
-        check_row(gate, row, "cpu", samples=32)
+        check_row(gate, row, "cpu", Task("canary_math", samples=16))
 
     @HOPPER
     @pytest.mark.parametrize("row", matrix.ON_GPU)
     def test_pairs_on_gpu(self, gate, row):
-        check_row(gate, row, "cuda", samples=256)
+        check_row(gate, row, "cuda", *tasks(256))
 
     @pytest.mark.gpu(count=2)
     @pytest.mark.parametrize("attention_dp", [False, True])

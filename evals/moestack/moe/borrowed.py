@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from moestack.errors import CannotRun
 from moestack.moe.weights import ExpertWeights
 
 
@@ -26,7 +27,10 @@ class Borrowed:
                 weight, bias = _interleaved(weight), bias if bias is None else _interleaved(bias)
             setattr(module, name, weight.mT if module.is_transposed else weight)
             setattr(module, f"{name}_bias", bias)
-        return module(hidden, ids.clamp_min(0), torch.where(ids >= 0, routing, 0))
+        try:
+            return module(hidden, ids.clamp_min(0), torch.where(ids >= 0, routing, 0))
+        except ImportError as error:  # transformers loads some kernels on first use
+            raise CannotRun(f"moe_backend {module.config._experts_implementation!r} did not load: {error}") from None
 
 
 def _interleaved(gate_up: torch.Tensor) -> torch.Tensor:

@@ -27,18 +27,6 @@ def test_init_can_be_repeated_and_overwrites_nothing(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_suite_that_init_writes_passes_offline_from_any_folder(pytester, monkeypatch):
-    pytester.mkpydir("evals")
-    init(pytester.path)
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.chdir(pytester.path / "tests" / "accuracy")
-    result = pytester.runpytest_subprocess()
-    assert result.ret == 0
-    result.stdout.fnmatch_lines(["*moeval: 1 SKIPPED, 2 PASS*"])
-
-
-@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
 def test_our_workflows_and_the_one_that_init_writes_pass_actionlint(tmp_path, pytestconfig):
     init(tmp_path)

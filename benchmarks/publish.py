@@ -1,0 +1,139 @@
+"""Rewrites the manual's tables and plots from `benchmarks/results`: `python benchmarks/publish.py`."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+
+from moeval.engines.faults import CATALOG
+
+RESULTS, DOCS = Path(__file__).parent / "results", Path(__file__).parents[1] / "docs"
+GATES = ("moeval", "TensorRT-LLM", "SGLang", "vLLM")
+
+
+def load(name: str) -> Any:
+    return json.loads((RESULTS / f"{name}.json").read_text())
+
+
+def put_table(page: str, heading: list[str], rows: Iterable[Iterable[object]]) -> None:
+    """Replaces the table whose first heading is the same."""
+    lines = ["| " + " | ".join(map(str, row)) + " |" for row in (heading, *rows)]
+    lines.insert(1, "|" + "---|" * len(heading))
+    path = DOCS / page
+    text, count = re.subn(
+        rf"^\| {heading[0]} \|.*\n(\|.*\n)*", lambda _: "\n".join(lines) + "\n", path.read_text(), flags=re.M
+    )
+    assert count == 1, f"{page} needs one table that starts with {heading[0]!r}"
+    path.write_text(text)
+
+
+def alarms(rows: list[dict[str, Any]], gate: str) -> str:
+    judged = [row for row in rows if gate == "moeval" or not row.get("nan")]
+    return f"{sum(gate in row['alarms'] for row in judged)} of {len(judged)}"
+
+
+def caught_by(row: dict[str, Any]) -> str:
+    checks = [name.removeprefix("drift ") for name in row["alarms"] if name not in GATES]
+    return "NaN" if row.get("nan") else ", ".join(checks) or "**missed**"
+
+
+def detection_tables() -> None:
+    canary, granite = load("detection_canary"), load("detection_granite")
+    again = {row["name"]: row for row in load("detection_float32")}
+    summary = []
+    for model, rows, gates in (("canary", canary, GATES), ("Granite", granite, GATES[:1])):
+        faults = [row for row in rows if row["faulty"]]
+        groups = {
+            "faults": faults,
+            "faults, reporting half": [row for row in faults if row["half"] == "reporting"],
+            "healthy": [row for row in rows if not row["faulty"]],
+        }
+        for label, group in groups.items():
+            summary.append([f"{model}, {label}", *(alarms(group, gate) if gate in gates else "" for gate in GATES)])
+    put_table("detection.md", ["alarms", *GATES], summary)
+
+    def described(row: dict[str, Any]) -> list[object]:
+        fault = CATALOG[row["name"].partition("=")[0]]
+        needs = f" Needs {', '.join(need.text for need in fault.needs)}." if fault.needs else ""
+        second = f"; in float32: {caught_by(again[row['name']])}" if row["name"] in again else ""
+        peers = ", ".join(gate for gate in GATES[1:] if gate in row["alarms"])
+        drop = "" if row.get("nan") else f"{max(0, row['drop']):.1f}"
+        return [
+            f"`{row['name']}`",
+            f"{fault.plant.__doc__}{needs}",
+            drop,
+            row.get("ratio", ""),
+            caught_by(row) + second,
+            peers,
+        ]
+
+    order = list(CATALOG)
+    faults = sorted((r for r in canary if r["faulty"]), key=lambda row: order.index(row["name"].partition("=")[0]))
+    put_table(
+        "detection.md",
+        ["fault", "what it does", "points lost", "drift ratio", "moeval", "peers"],
+        map(described, faults),
+    )
+    put_table(
+        "detection.md",
+        ["on Granite", "drift ratio", "its lower bound", "worst token, nats", "outcome"],
+        (
+            [
+                f"`{r['name']}`" if r["faulty"] else f"healthy: {r['name']}",
+                r["ratio"],
+                r["lower_bound"],
+                r["worst_token"],
+                caught_by(r) if r["faulty"] or r["alarms"] else "passed",
+            ]
+            for r in granite
+        ),
+    )
+
+
+def detection_plot() -> None:
+    rows = [row for row in load("detection_canary") if not row.get("nan")]
+    figure, axes = plt.subplots(figsize=(8, 4.5), layout="constrained")
+    styles = {
+        "fault, caught": ("tab:blue", "o", lambda row: row["faulty"] and row["alarms"]),
+        "fault, missed": ("tab:red", "x", lambda row: row["faulty"] and not row["alarms"]),
+        "healthy": ("tab:green", "+", lambda row: not row["faulty"]),
+    }
+    for label, (colour, marker, belongs) in styles.items():
+        chosen = list(filter(belongs, rows))
+        axes.scatter(
+            [max(0, r["drop"]) for r in chosen], [r["ratio"] for r in chosen], c=colour, marker=marker, label=label
+        )
+    for gate, margin in (("TensorRT-LLM", 3.2), ("SGLang", 5), ("vLLM", 8)):
+        axes.axvline(margin, color="grey", linewidth=0.8)
+        axes.text(margin, 1300, f"{gate} ", rotation=90, ha="right", va="top", color="grey")
+    axes.axhline(1.5, color="black", linewidth=0.8, label="limit of the mean rule")
+    axes.set(xscale="symlog", xlim=(-0.1, 100), yscale="log", xlabel="points lost", ylabel="drift, times healthy")
+    axes.legend(loc="upper left")
+    figure.savefig(DOCS / "detection.png", dpi=110)
+
+
+def layer() -> None:
+    rows = load("moe_layer")["rows"]
+    kinds, shapes = list(rows[0]["ms"]), list(dict.fromkeys(row["shape"] for row in rows))
+    lines = ([row["shape"], f"{row['tokens']:,}", *(f"{row['ms'][kind]:.3f}" for kind in kinds)] for row in rows)
+    put_table("performance.md", ["shape", "tokens", *kinds], lines)
+    figure, panels = plt.subplots(1, len(shapes), figsize=(11, 3.2), layout="constrained", sharey=True)
+    for shape, axes in zip(shapes, panels, strict=True):
+        own = [row for row in rows if row["shape"] == shape]
+        for kind in kinds:
+            axes.loglog(
+                [r["tokens"] for r in own], [r["ms"][kind] for r in own], "k:" if kind == "floor" else ".-", label=kind
+            )
+        axes.set(title=shape, xlabel="tokens")
+    panels[0].set_ylabel("ms")
+    panels[0].legend(fontsize="small")
+    figure.savefig(DOCS / "moe_layer.png", dpi=110)
+
+
+if __name__ == "__main__":
+    layer()
+    detection_plot()
+    detection_tables()
