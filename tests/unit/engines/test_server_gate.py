@@ -64,6 +64,18 @@ def test_a_fault_in_decode_alone_fails_that_path_alone(references, serve):
     assert {f.path: f.failed for f in result.tasks[SHORT.name].drift} == {"prefill": False, "decode": True}
 
 
+def test_a_fault_in_decode_fails_though_its_text_shortens_the_list(references, serve):
+    def garble_the_sixth_token(body, reply):
+        if reply["usage"]["completion_tokens"] > 6:
+            entries = reply["choices"][0]["logprobs"]["content"]
+            entries[5] |= {"id": entries[5]["top_logprobs"][-1]["id"], "top_logprobs": [], "logprob": -30}
+            del entries[6]  # the first part of a character
+            reply["choices"][0]["text"] += "é"
+
+    result = gate.check(case(serve("llama", tamper=garble_the_sixth_token), references, SHORT, checks=("drift",)))
+    assert result.exit_status == 1
+
+
 def test_too_few_compared_tokens_is_an_error(references, serve):
     def lose_every_other_list(body, reply):
         if len(body["prompt"]) > 20 and len(body["prompt"]) % 2:

@@ -82,12 +82,26 @@ def test_a_token_left_out_of_the_list_shifts_no_other():
     def omit_the_third(body, reply):
         place = len(PROMPT) + 2 - len(body["prompt"])
         if 0 <= place < reply["usage"]["completion_tokens"]:
-            del reply["choices"][0]["logprobs"]["content"][place]
+            entries = reply["choices"][0]["logprobs"]["content"]
+            del entries[place]
+            for following in entries[place : place + 1]:
+                following["id"] = toy.TOKENIZER.encode("é").ids[-1]
             reply["choices"][0]["text"] += "é"
 
     [reply] = ask(Fake("llama", tamper=omit_the_third), Score(PROMPT, truth.tokens, decode=True))
     assert reply.unread == (2,)
     assert np.delete(reply.logprobs, 2) == pytest.approx(np.delete(truth.logprobs, 2))
+
+
+def test_a_token_left_out_in_decode_is_not_read_from_a_prefill():
+    truth = toy.ToySession(0).generate(Generate(PROMPT, 6, ignore_eos=True))
+
+    def list_only_the_first(reply):
+        del reply["choices"][0]["logprobs"]["content"][1:]
+        reply["choices"][0]["text"] += "é"
+
+    [reply] = ask(Fake("llama", tamper=after_probing(list_only_the_first)), Score(PROMPT, truth.tokens, decode=True))
+    assert reply.unread == (1, 3, 5)
 
 
 def test_every_sampling_field_is_sent():

@@ -44,28 +44,13 @@ async def one_token_choices(client: Client, choices: Sequence[Score]) -> list[Re
 async def by_following(client: Client, request: Score) -> Reply:
     """Compares what the server generates, through the first token that differs, then resumes from `request`'s."""
     read: _Read = []
-    window = _WINDOW
-    while expected := request.tokens[len(read) : len(read) + window]:
+    while expected := request.tokens[len(read) : len(read) + _WINDOW]:
         prompt = request.prompt + request.tokens[: len(read)]
         if client.names.ends_inside_a_character(prompt):  # llama-server fails on the text that would follow
             read.append((UNKNOWN, None))
             continue
         completion = await client.complete(prompt, len(expected), logprobs=client.top_logprobs)
-        steps = _generated(client, completion)
-        # llama-server leaves parts of a character out of its list, so a difference in a short list has no known place.
-        whole = len(steps) == completion.usage.completion_tokens
-        start = len(read)
-        for token, step in zip(expected, steps, strict=False):
-            if token in step.tokens:
-                read.append((token, step.logprob))
-                continue
-            if whole:
-                nameable = client.names.namesakes(token)
-                read.append((_pick(step.tokens, token), step.listed.get(token, step.lowest) if nameable else None))
-            break
-        if len(read) == start and len(expected) == 1:
-            read.append((UNKNOWN, None))
-        window = _WINDOW if len(read) > start and (whole or window == 1) else 1
+        read += _through_the_difference(client, completion, expected)
     return _reply(read)
 
 
@@ -79,6 +64,23 @@ async def trace(client: Client, request: Generate) -> Reply:
             raise EngineError("probes cannot be recorded from this server: it does not name every token it generates")
         read += [(step.tokens[0], step.logprob) for step in steps]
     return _reply(read)
+
+
+def _through_the_difference(client: Client, completion: Completion, expected: Sequence[int]) -> _Read:
+    """A position that the list leaves out stays unread: asking again would read it from a prefill."""
+    steps = _generated(client, completion)
+    whole = len(steps) == completion.usage.completion_tokens
+    read: _Read = []
+    for token, step in zip(expected, steps, strict=False):
+        if token in step.tokens:
+            read.append((token, step.logprob))
+        # Of a character that spans tokens, llama-server lists only the last, which is then out of its place.
+        elif whole or client.names.starts_a_character(step.tokens):
+            value = step.listed.get(token, step.lowest) if client.names.namesakes(token) else None
+            return [*read, (_pick(step.tokens, token), value)]
+        else:
+            break
+    return read if read and (whole or len(read) == len(expected)) else [*read, (UNKNOWN, None)]
 
 
 def _reply(read: _Read) -> Reply:

@@ -95,6 +95,9 @@ class Names:
         """The tokens that the server names as it names `token`: none, for a part of a character."""
         return self._ids(self.tokenizer.decode([token])) if self.by_text else (token,)
 
+    def starts_a_character(self, namesakes: tuple[int, ...]) -> bool:
+        return bool(namesakes) and not self.tokenizer.decode([namesakes[0]]).startswith(_BROKEN)
+
     def ends_inside_a_character(self, tokens: tuple[int, ...]) -> bool:
         return self.tokenizer.decode(list(tokens[-4:])).endswith(_BROKEN)  # a character has four bytes at most
 
