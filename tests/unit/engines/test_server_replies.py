@@ -9,7 +9,7 @@ from moeval import Generate, Score, Server, Task, gate
 from moeval.engines.server import transport
 from moeval.errors import BadInput, EngineError
 from unit.engines import toy
-from unit.engines.cases import answer, case
+from unit.engines.cases import answer, case, checkpoint
 from unit.engines.fake_server import Fake, listening
 
 PROMPT = tuple(range(40, 80))
@@ -111,6 +111,11 @@ def test_every_sampling_field_is_sent():
     assert fake.bodies[-1].items() >= expected.items()
 
 
+def test_a_run_records_the_fields_as_they_were_sent():
+    with listening(Fake()) as url, Server(url=url, extra_body={"seed": 7, "a": 1}).open(checkpoint()) as session:
+        assert session.report().settings["sent"].items() >= {"seed": 7, "a": 1, "temperature": 0}.items()
+
+
 def test_no_more_requests_than_the_concurrency_are_in_flight():
     together, flying, counts = threading.Barrier(3, timeout=60), [], []
 
@@ -127,6 +132,14 @@ def test_no_more_requests_than_the_concurrency_are_in_flight():
 
 def choice(**fields):
     return lambda reply: reply["choices"][0].update(fields)
+
+
+def empty(tokens, reason="stop"):
+    def tamper(reply):
+        reply["choices"][0].update(text="", logprobs=None, finish_reason=reason)
+        reply["usage"]["completion_tokens"] = tokens
+
+    return tamper
 
 
 def listed(column, change):
@@ -150,6 +163,10 @@ def drop_last_two(reply):
         (GENERATE, lambda reply: reply["usage"].update(completion_tokens=1), "after 1 of 3 tokens"),
         (GENERATE, lambda reply: (400, {}, {"error": "exceed_context_size_error"}), "400.*exceed_context"),
         (GENERATE, lambda reply: (307, {"Location": "/elsewhere"}, {}), "307"),
+        (Generate(PROMPT, 40, ("Question:",)), empty(40), "no text for 40"),
+        (Generate(PROMPT, 3, ("Question:",)), empty(3, "length"), "no text for 3"),
+        (Score(PROMPT, (50,)), empty(0), "generated no token"),
+        (Score(PROMPT, (50, 51), decode=True), empty(0), "generated no token"),
         (Score(PROMPT, (50,)), choice(logprobs=None, text="A"), "listed 0 log-probabilities"),
         (Score(PROMPT, (50, 51)), drop_last_two, "echoed 41 log-probabilities"),
         (Score(PROMPT, (50, 51)), listed("tokens", list.reverse), "does not score the tokens"),
@@ -163,6 +180,17 @@ def test_a_short_or_malformed_reply_is_an_error(request_, tamper, message):
     with pytest.raises(EngineError, match=message) as raised:
         ask(Fake(tamper=after_probing(tamper)), request_)
     assert raised.value.exit_status == 3
+
+
+@pytest.mark.parametrize(("tokens", "stop"), [(0, ()), (1, ()), (4, ("\n", "Question:"))])
+def test_an_answer_that_ends_at_once_is_empty_and_no_error(tokens, stop):
+    [reply] = ask(Fake(tamper=after_probing(empty(tokens))), Generate(PROMPT, 40, stop))
+    assert (reply.text, reply.finish_reason) == ("", "stop")
+
+
+def test_an_end_token_that_the_server_does_not_count_is_unread():
+    [reply] = ask(Fake(tamper=after_probing(empty(0))), Score(PROMPT, (toy.END,), decode=True))
+    assert reply.unread == (0,)
 
 
 def test_busy_failing_and_dropped_replies_are_retried(pauses):
@@ -239,11 +267,15 @@ def test_a_url_may_end_as_people_write_it(ending):
         ({"url": "http://127.0.0.1:1", "command": "serve {port}"}, "not both"),
         ({"command": "serve --port 8000"}, "must hold {port}"),
         ({"command": "serve {port} --api-key=secret"}, "no API key"),
+        ({"command": "env LLAMA_API_KEY=another-secret serve {port}"}, "no API key"),
+        ({"command": "sh -c 'serve {port} --token sk-secret'"}, "no API key"),
+        ({"extra_body": {"auth": ["Bearer sk-secret"]}}, "no API key"),
         ({"concurency": 2}, "did you mean 'concurrency'"),
         ({}, "needs `url`"),
     ],
 )
-def test_bad_settings_are_named(settings, message):
+def test_bad_settings_are_named(settings, message, monkeypatch):
+    monkeypatch.setenv("MOEVAL_API_KEY", "sk-secret")
     with pytest.raises(BadInput, match=message) as raised:
         answer(Server(**settings))
     assert "secret" not in str(raised.value)

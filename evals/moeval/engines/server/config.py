@@ -1,6 +1,8 @@
 """A server's settings, and its API key."""
 
+import json
 import os
+import re
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +15,7 @@ from moeval.precision import Precision
 
 KEY_VARIABLE = "MOEVAL_API_KEY"
 PORT = "{port}"
+_GIVES_A_KEY = re.compile(r"--api-key(=|$)|\w*API_KEY=")
 
 
 class ServerConfig(Precision):
@@ -54,8 +57,10 @@ class ServerConfig(Precision):
         if self.command and not any(PORT in word for word in self.command):
             raise ValueError(f"command must hold {PORT}, which stands for the free port that it is to listen on")
         key = api_key()
-        if any(word.partition("=")[0] == "--api-key" or word == key for word in self.command or ()):
+        if any(_GIVES_A_KEY.match(word) or (key and key in word) for word in self.command or ()):
             raise ValueError("runs record the command, so it may hold no API key; let the server read a variable")
+        if key and json.dumps(key)[1:-1] in json.dumps(self.extra_body, default=str):
+            raise ValueError("runs record extra_body, so it may hold no API key")
         return self
 
 

@@ -60,7 +60,7 @@ async def trace(client: Client, request: Generate) -> Reply:
     while (missing := request.max_tokens - len(read)) > 0:
         completion = await client.complete(request.prompt + _reply(read).tokens, missing, logprobs=1)
         steps = _generated(client, completion)
-        if not 0 < len(steps) == completion.usage.completion_tokens or any(len(step.tokens) != 1 for step in steps):
+        if len(steps) != completion.usage.completion_tokens or any(len(step.tokens) != 1 for step in steps):
             raise EngineError("probes cannot be recorded from this server: it does not name every token it generates")
         read += [(step.tokens[0], step.logprob) for step in steps]
     return _reply(read)
@@ -68,6 +68,8 @@ async def trace(client: Client, request: Generate) -> Reply:
 
 def _through_the_difference(client: Client, completion: Completion, expected: Sequence[int]) -> _Read:
     """A position that the list leaves out stays unread: asking again would read it from a prefill."""
+    if not completion.usage.completion_tokens and expected[0] == client.names.tokenizer.eos_token_id:
+        return [(UNKNOWN, None)]  # a server need not count the end token
     steps = _generated(client, completion)
     whole = len(steps) == completion.usage.completion_tokens
     read: _Read = []
@@ -80,7 +82,7 @@ def _through_the_difference(client: Client, completion: Completion, expected: Se
             return [*read, (_pick(step.tokens, token), value)]
         else:
             break
-    return read if read and (whole or len(read) == len(expected)) else [*read, (UNKNOWN, None)]
+    return read if whole or len(read) == len(expected) else [*read, (UNKNOWN, None)]
 
 
 def _reply(read: _Read) -> Reply:
@@ -90,7 +92,8 @@ def _reply(read: _Read) -> Reply:
 
 def _generated(client: Client, completion: Completion) -> list[Step]:
     steps = client.names.steps(completion)
-    count = completion.usage.completion_tokens
+    if not (count := completion.usage.completion_tokens):
+        raise EngineError("the server generated no token, and so listed no log-probabilities")
     # Only a character that spans tokens is a reason for a short list.
     excused = not completion.choice.text.isascii()
     if len(steps) > count or (len(steps) < count and not excused) or any(step.logprob is None for step in steps):

@@ -11,6 +11,7 @@ from moeval.engines.server import likelihoods
 from moeval.engines.server.client import Client
 from moeval.engines.server.config import ServerConfig
 from moeval.engines.server.process import serve
+from moeval.engines.server.replies import Completion
 from moeval.engines.server.transport import Transport
 from moeval.errors import EngineError
 from moeval.models import Checkpoint
@@ -39,7 +40,7 @@ class ServerSession:
                 "precision": "declared",
                 "concurrency": client.config.concurrency,
                 **found,
-                "sent": client.fields,
+                "sent": client.fields | client.config.extra_body,
             },
             counters={"completions": client.completions, "retries": client.transport.retried},
         )
@@ -73,6 +74,7 @@ class ServerSession:
             if request.ignore_eos:
                 return [await likelihoods.trace(client, request)]
             completion = await client.complete(request.prompt, request.max_tokens, stop=request.stop)
+            _refuse_lost_text(completion, request.stop)
             return [Reply((), (), completion.choice.finish_reason, text=completion.choice.text)]
         if request.decode:
             return [await likelihoods.by_following(client, request)]
@@ -90,6 +92,14 @@ class ServerSession:
             )
         if isinstance(request, Score) and len(request.tokens) > 1 and not request.decode and not self.client.echoes:
             raise EngineError("the server does not score prompts (echo), which choices of several tokens need")
+
+
+def _refuse_lost_text(completion: Completion, stops: Sequence[str]) -> None:
+    """An answer is empty only if it opens with the end token, or with a stop string: a token a byte at most."""
+    choice, count = completion.choice, completion.usage.completion_tokens
+    longest = max((len(stop.encode()) for stop in stops), default=1) if choice.finish_reason == "stop" else 1
+    if not choice.text and count > longest:
+        raise EngineError(f"the server returned no text for {count} generated tokens")
 
 
 @contextmanager
