@@ -3,8 +3,10 @@
 import gc
 import inspect
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -114,12 +116,16 @@ def open_lm_eval(
 ) -> Iterator[LmEvalSession]:
     # Its models print, and standard output is for the result.
     with redirect_stdout(sys.stderr):
+        wrapper = "lm_eval"
         try:
             model_class = _find(name)
+            wrapper = model_class.__module__
             arguments = _arguments(model_class, checkpoint, arguments)
             model = model_class.create_from_arg_obj(arguments)
         except ImportError as error:
-            raise Unavailable(f"lm-eval's {name!r} cannot be loaded here: {first_line(error)}") from None
+            if _not_installed(error, wrapper):
+                raise Unavailable(f"lm-eval's {name!r} cannot be loaded here: {first_line(error)}") from None
+            raise EngineError(f"lm-eval's {name!r} has a broken installation: {first_line(error)}") from None
         except (OSError, TypeError, ValueError) as error:
             raise BadInput(f"lm-eval's {name!r} did not load: {first_line(error)}") from None
         session = LmEvalSession(model, checkpoint.tokenizer, requested, arguments)
@@ -130,6 +136,16 @@ def open_lm_eval(
             del session.model
             gc.collect()
             torch.cuda.empty_cache()
+
+
+def _not_installed(error: BaseException, wrapper: str) -> bool:
+    """Whether a whole package is absent. An import that fails inside an installed one is a broken build."""
+    while isinstance(earlier := error.__cause__ or error.__context__, ImportError):
+        error = earlier  # lm-eval rewords these
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    if any(m != wrapper and m.partition(".")[0] not in ("moeval", "lm_eval", "importlib") for m in modules):
+        return False
+    return isinstance(error, ModuleNotFoundError) and not (error.name and find_spec(error.name.partition(".")[0]))
 
 
 def _find(name: str) -> Any:

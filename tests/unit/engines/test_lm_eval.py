@@ -1,11 +1,14 @@
 """lm-eval's model classes as engines."""
 
+import sys
+from importlib.util import find_spec
+
 import pytest
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
 
 from moeval import Generate, LmEval, Score, Task, Transformers, gate
-from moeval.errors import BadInput, EngineError
+from moeval.errors import BadInput, EngineError, Unavailable
 from moeval.references import probes
 from moeval.references.refresh import Options, refresh
 from moeval.verdict.results import Outcome
@@ -25,6 +28,14 @@ class TextOnly(LM):
 
     def generate_until(self, requests):
         raise NotImplementedError
+
+
+@register_model("importing-for-tests")
+class Importing(TextOnly):
+    def __init__(self):
+        from an_engine import LLM
+
+        self.llm = LLM()
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +94,28 @@ def test_a_class_that_takes_only_text_runs_what_it_can(references):
         gate.run(case(engine, None, MATH))
     with pytest.raises(EngineError, match="drift probes"):
         gate.check(case(engine, references, CHOICE))
+
+
+@pytest.mark.parametrize("name", ["importing-for-tests", "vllm", "sglang"])
+def test_a_package_that_is_not_installed_is_a_skip(name):
+    if find_spec(name):
+        pytest.skip(f"{name} is installed")
+    with pytest.raises(Unavailable, match="cannot be loaded here"):
+        answer(LmEval(name))
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["raise ImportError('undefined symbol')", "import its_missing_kernels", "def LLM(): import its_missing_kernels"],
+)
+def test_a_broken_package_is_an_error(source, tmp_path, monkeypatch):
+    (tmp_path / "an_engine.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        with pytest.raises(EngineError, match="broken"):
+            answer(LmEval("importing-for-tests"))
+    finally:
+        sys.modules.pop("an_engine", None)
 
 
 def test_bad_settings_are_named():
