@@ -3,7 +3,7 @@
 from statistics import fmean
 from typing import Literal
 
-from moeval.compare.sides import Answers, Side
+from moeval.compare.sides import UNNAMED, Answers, Side
 from moeval.references.rows import Row
 from moeval.runs import Item
 from moeval.schema import Frozen
@@ -36,6 +36,8 @@ class Comparison(Frozen):
 
 def compare(a: Side, b: Side, *, common: bool = False) -> Comparison:
     """With `common`, items that only one side holds are left out. Otherwise they are refused, as a sign of a crash."""
+    if reason := _other_kind(a, b):
+        return Comparison(outcome=Outcome.NOT_COMPARABLE, notes=[reason])
     old, new = _by_id(a), _by_id(b)
     shared = in_file_order(old.keys() & new.keys())
     alone = {"A": in_file_order(old.keys() - new.keys()), "B": in_file_order(new.keys() - old.keys())}
@@ -74,6 +76,15 @@ def _by_id(side: Side) -> dict[str, Item]:
     return {item.id: item for task in side.tasks.values() for item in task.items}
 
 
+def _other_kind(a: Side, b: Side) -> str | None:
+    if a.kind != b.kind:
+        return "a run's targets and settings cannot be checked against an lm-eval log's; compare two runs or two logs"
+    if (UNNAMED in a.tasks) != (UNNAMED in b.tasks):
+        side = "A" if UNNAMED in a.tasks else "B"
+        return f"{side}'s file name does not say which task it holds; name it samples_TASK.jsonl"
+    return None
+
+
 def _other_protocol(a: Side, b: Side) -> str | None:
     for name, task in a.tasks.items():
         ours, theirs = task.protocol, b.tasks.get(name, Answers([])).protocol
@@ -89,11 +100,9 @@ def _other_prompts(a: Side, b: Side, pairs: list[tuple[Item, Item]]) -> str | No
         "have other prompts: the shots, seed, subset, chat template or data changed": [
             old.id for old, new in pairs if old.prompt_hash != new.prompt_hash
         ],
-        f"have the same text and other {hidden}": [
-            old.id for old, new in pairs if a.kind == b.kind and old.tokens_hash != new.tokens_hash
-        ],
+        f"have the same text and other {hidden}": [old.id for old, new in pairs if old.tokens_hash != new.tokens_hash],
         "were scored by other metrics or filters": [
-            old.id for old, new in pairs if a.kind == b.kind and old.metrics.keys() != new.metrics.keys()
+            old.id for old, new in pairs if old.metrics.keys() != new.metrics.keys()
         ],
     }
     for how, items in differences.items():

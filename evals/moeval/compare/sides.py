@@ -19,6 +19,7 @@ from moeval.tasks.spec import Protocol
 
 MAX_LINE_BYTES = 64 * 2**20
 MAX_LOG_BYTES = 4 * 2**30
+UNNAMED = "samples"  # the task of a log whose file was renamed
 _LOG_NAME = re.compile(r"samples_(\S+?)(_\d{4}-\d\d-\d\dT.*)?\.jsonl", re.IGNORECASE)
 
 
@@ -76,7 +77,7 @@ def _logs_in(folder: Path) -> dict[str, Path]:
 
 
 def _task_of(log: Path) -> str:
-    return named[1] if (named := _LOG_NAME.fullmatch(log.name)) else "samples"
+    return named[1] if (named := _LOG_NAME.fullmatch(log.name)) else UNNAMED
 
 
 def _read_log(path: Path, task: str, metric: str | None) -> Answers:

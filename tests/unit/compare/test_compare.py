@@ -122,6 +122,19 @@ def test_logs_of_other_questions_are_refused(log, changed, reason):
     assert (status, reason in text) == (2, True)
 
 
+def test_a_log_is_not_paired_with_a_run(log, save):
+    files = log("a", [1.0] * 20), save("b", gsm8k=[1.0] * 20)
+    for status, text in (compare(*files), compare(*reversed(files))):
+        assert (status, "two runs or two logs" in text) == (2, True)
+
+
+def test_a_log_that_lost_its_tasks_name_is_explained(log, tmp_path):
+    a, b = log("a", [1.0] * 20), log("b", [1.0] * 20).rename(tmp_path / "after.jsonl")
+    status, text = compare(a, b)
+    assert (status, "B's file name" in text, "samples_TASK.jsonl" in text) == (2, True, True)
+    assert compare(a.rename(tmp_path / "before.jsonl"), b)[0] == 0
+
+
 def test_files_as_people_save_them(log, save):
     for a, b in [(log("a", right(8, 20)), log("b", right(6, 20))), (save("a", x=[1, 1]), save("b", x=[1, 0]))]:
         clean = compare(a, b)
@@ -176,7 +189,7 @@ def test_a_folder_needs_exactly_one_log_a_task(log, tmp_path):
         compare(tmp_path, tmp_path)
 
 
-def test_what_lm_eval_itself_logs_pairs_with_our_run(save, tmp_path):
+def test_what_lm_eval_itself_logs_reads_as_our_run(tmp_path):
     from lm_eval.evaluator import evaluate
     from lm_eval.loggers import EvaluationTracker
     from lm_eval.models.huggingface import HFLM
@@ -192,6 +205,9 @@ def test_what_lm_eval_itself_logs_pairs_with_our_run(save, tmp_path):
     tracker.date_id = DATE
     tracker.save_results_samples(name, results["samples"][name])
     ours = gate.run(case(Transformers(dtype="float32"), None, Task(name, items=[f"{name}/{n}" for n in range(32)])))
-    status, result = compare(tmp_path / "logs", save("ours", ours), "--json")
-    assert (status, result["changes"]) == (0, [])
+    theirs = sides.read_side(tmp_path / "logs", None)
+    logged, measured = ({i.id: (i.prompt_hash, i.score) for i in side.tasks[name].items} for side in (theirs, ours))
+    assert logged == measured
+    status, result = compare(tmp_path / "logs", tmp_path / "logs", "--json")
+    assert status == 0
     assert result["overall"]["a"] == 100 * results["results"][name]["acc,none"]
