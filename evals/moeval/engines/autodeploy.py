@@ -16,6 +16,9 @@ ALIASES = {
     "moe_expert_parallel_size": "moe_ep_size",
     "moe_tensor_parallel_size": "moe_tp_size",
     "transforms.detect_sharding.enable_attention_dp": "enable_attention_dp",
+    "transforms.detect_sharding.dist_mapping.tp": "tp_size",
+    "transforms.detect_sharding.dist_mapping.moe_ep": "moe_ep_size",
+    "transforms.detect_sharding.dist_mapping.moe_tp": "moe_tp_size",
     "model_kwargs.dtype": "dtype",
     "model_kwargs.torch_dtype": "dtype",
     "free_mem_ratio": "kv_cache_config.free_gpu_memory_fraction",
@@ -26,13 +29,16 @@ ALIASES = {
     "transforms.mlir_elementwise_fusion.enabled": "transforms.elementwise_fusion.enabled",
 }
 _NO_GRAPHS = {"cuda_graph_config.enabled": False}
+_BACKENDS: dict[str, Settings] = {
+    "torch-cudagraph": {},
+    "torch-opt": {},
+    "torch-simple": _NO_GRAPHS,
+    "torch-compile": _NO_GRAPHS,
+}
+_SECTIONS = ("moe_config", "model_kwargs")  # the stack has neither
 _BY_VALUE: dict[str, dict[str, Settings]] = {
-    "compile_backend": {
-        "torch-cudagraph": {},
-        "torch-opt": {},
-        "torch-simple": _NO_GRAPHS,
-        "torch-compile": _NO_GRAPHS,
-    },
+    "compile_backend": _BACKENDS,
+    "transforms.compile_model.backend": _BACKENDS,
     "skip_loading_weights": {"false": {}, "true": {"load_format": "dummy"}},
     "kv_cache_config.dtype": {"auto": {}},
 }
@@ -81,10 +87,12 @@ def translate(settings: Mapping[str, Any]) -> Settings:
     spelt: dict[str, str] = {}
     ignored = []
     for key, value in flatten(merge(settings)).items():
-        if key not in ALIASES and any(fnmatchcase(key, pattern) for pattern in _PATTERNS):
+        if key in _SECTIONS and value in ({}, None):
+            continue
+        if key not in ALIASES and key not in _BY_VALUE and any(fnmatchcase(key, pattern) for pattern in _PATTERNS):
             ignored.append(".".join(key.split(".")[:3]))
             continue
-        if key not in ALIASES and key.startswith(("moe_config.", "model_kwargs.")):
+        if key not in ALIASES and key.partition(".")[0] in _SECTIONS:
             raise BadSetting(f"unknown setting {key!r}{suggestion(key, ALIASES)}", key)
         for ours, meant in _meaning(key, value).items():
             if ours in translated and translated[ours] != meant:

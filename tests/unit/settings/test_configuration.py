@@ -79,6 +79,22 @@ def test_keys_whose_meaning_depends_on_their_value():
     assert engine.settings == {"cuda_graph_config": {"enabled": False}, "load_format": "dummy"}
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("transforms: {compile_model: {backend: torch-simple}}", {"cuda_graph_config": {"enabled": False}}),
+        (
+            "transforms: {detect_sharding: {dist_mapping: {tp: 4, moe_tp: 2, moe_ep: 2}}}",
+            {"tp_size": 4, "moe_tp_size": 2, "moe_ep_size": 2},
+        ),
+        ("moe_config: {}\nmodel_kwargs:\n", {}),
+    ],
+)
+def test_backend_layout_and_empty_sections_are_honoured(load, text, expected):
+    assert load(text).engine.settings == expected
+
+
 def test_other_engines_get_their_settings_as_written():
     assert Server().with_defaults({"model": "served"}).settings == {"model": "served"}
 
