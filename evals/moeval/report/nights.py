@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import zlib
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,9 @@ from moeval.runs import MAX_BYTES, Run
 from moeval.schema import M, parse_json
 
 MANIFEST = "session.json"
+_NOT_RUN = Brief(status=Status.NOT_RUN, failed=True, seconds=0)
+# A skip says nothing about a case, so any verdict from another machine goes before it.
+_WORST_FIRST = sorted(Status, key=lambda status: status in (Status.SKIPPED, Status.WAIVED))
 
 
 @dataclass
@@ -43,6 +47,14 @@ class Session:
             return self.manifest.briefs
         return {case: record.brief() for case, record in self.records.items()}
 
+    def gravity(self, case: str) -> tuple[int, bool]:
+        brief = self.briefs.get(case, _NOT_RUN)
+        return -_WORST_FIRST.index(brief.status), brief.failed
+
+    def replaces(self, earlier: "Session", case: str) -> bool:
+        resumes = self.manifest.resumed and self.briefs.get(case, _NOT_RUN).status is not Status.SKIPPED
+        return resumes or self.gravity(case) >= earlier.gravity(case)
+
     def run(self, name: str) -> Run:
         return _read(Run, self.folder.parent / "runs" / name)
 
@@ -54,17 +66,17 @@ class Night:
 
     @cached_property
     def owners(self) -> dict[str, Session | None]:
-        """Each case, and the last session that was to run it. A skip on one machine hides nothing from another."""
+        """Each case, and the session whose result stands: the worst since the case was last resumed."""
         owners: dict[str, Session | None] = {case: None for s in self.sessions for case in s.manifest.elsewhere}
         for session in self.sessions:
-            skipped = {case for case, brief in session.briefs.items() if brief.status is Status.SKIPPED}
-            owners |= {case: session for case in session.manifest.cases if not (case in skipped and owners.get(case))}
+            for case in session.manifest.cases:
+                if not (earlier := owners.get(case)) or session.replaces(earlier, case):
+                    owners[case] = session
         return owners
 
     @cached_property
     def briefs(self) -> dict[str, Brief]:
-        not_run = Brief(status=Status.NOT_RUN, seconds=0)
-        return {case: owner.briefs.get(case, not_run) if owner else not_run for case, owner in self.owners.items()}
+        return {case: owner.briefs.get(case, _NOT_RUN) if owner else _NOT_RUN for case, owner in self.owners.items()}
 
     def records(self) -> list[Record]:
         found = []
@@ -85,17 +97,32 @@ class Night:
         return list(dict.fromkeys(session.manifest.commit for session in self.sessions if session.manifest.commit))
 
     def problems(self) -> list[str]:
-        latest = {session.manifest.shard: session.manifest for session in self.sessions}
+        by_shard = defaultdict(list)
+        for session in self.sessions:
+            by_shard[session.manifest.shard].append(session.manifest)
         found = []
-        for shard, manifest in latest.items():
+        for shard, manifests in by_shard.items():
             where = f"shard {shard[0]}/{shard[1]}: " if shard else ""
-            unfinished = ["pytest did not finish"] * (manifest.briefs is None)
-            found += [where + problem for problem in unfinished + manifest.problems]
-        for total in {shard[1] for shard in latest if shard}:
-            found += [f"shard {i}/{total} left no results" for i in range(1, total + 1) if (i, total) not in latest]
+            resumed = max((index for index, manifest in enumerate(manifests) if manifest.resumed), default=0)
+            for manifest in manifests[resumed:]:
+                unfinished = ["pytest did not finish"] * (manifest.briefs is None)
+                found += [where + problem for problem in unfinished + manifest.problems]
+        for total in {shard[1] for shard in by_shard if shard}:
+            found += _missing_shards([by_shard.get((index, total), []) for index in range(1, total + 1)])
         if len(self.commits) > 1:
             found.append(f"its sessions ran different commits: {', '.join(self.commits)}")
-        return found
+        return list(dict.fromkeys(found))
+
+
+def _missing_shards(shards: list[list[Manifest]]) -> Iterator[str]:
+    """Where the night was started over, a shard's results from before do not stand in for new ones."""
+    restarts = [[manifest.started for manifest in own[1:] if not manifest.resumed] for own in shards]
+    most = max(restarts, key=len)
+    for index, own in enumerate(shards):
+        if not own:
+            yield f"shard {index + 1}/{len(shards)} left no results"
+        elif len(restarts[index]) < len(most) and own[-1].started < most[-1]:
+            yield f"shard {index + 1}/{len(shards)} left no results since the night was started over"
 
 
 def not_run(case: str, cause: str) -> Record:
@@ -105,11 +132,11 @@ def not_run(case: str, cause: str) -> Record:
 def find_nights(folder: Path) -> list[Night]:
     """Oldest first. Sessions at any depth that name the same night are one night, which is how shards merge."""
     sessions = [Session(file.parent, _read(Manifest, file)) for file in folder.rglob(MANIFEST)]
-    by_name = defaultdict(list)
+    by_name: dict[str, dict[str, Session]] = defaultdict(dict)
     # Of two copies of a session, such as a history's and an artifact's, the one with records goes last and wins.
     for session in sorted(sessions, key=lambda s: (s.manifest.started, (s.folder / "cases").is_dir())):
-        by_name[session.manifest.night].append(session)
-    return [Night(name, own) for name, own in by_name.items()]
+        by_name[session.manifest.night][session.folder.name] = session
+    return [Night(name, list(own.values())) for name, own in by_name.items()]
 
 
 def require_nights(folder: Path) -> list[Night]:

@@ -50,6 +50,7 @@ class Brief(Frozen):
     """As much of a record as history needs."""
 
     status: Status
+    failed: bool = False
     seconds: float
     scores: dict[str, float] = {}
 
@@ -72,7 +73,7 @@ class Record(_Stored):
     def brief(self) -> Brief:
         tasks = [pair for call in self.calls for pair in call.result.tasks.items()]
         scores = {name: round(task.measured, 3) for name, task in tasks if task.measured is not None}
-        return Brief(status=self.status, seconds=round(self.seconds, 2), scores=scores)
+        return Brief(status=self.status, failed=self.failed, seconds=round(self.seconds, 2), scores=scores)
 
 
 class Manifest(_Stored):
@@ -80,6 +81,7 @@ class Manifest(_Stored):
     started: AwareDatetime
     commit: str | None
     shard: tuple[int, int] | None = None
+    resumed: bool = False  # only then do its results replace the night's earlier ones
     cases: list[str] = []
     elsewhere: list[str] = []  # left to the other shards
     problems: list[str] = []  # what went wrong outside any case

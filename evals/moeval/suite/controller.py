@@ -25,11 +25,12 @@ class Controller:
         self._running = not (option.collectonly or option.setuponly or option.setupplan or option.help)
         try:
             self._folder = sessions.results_folder(config)
-            self._session, config.stash[ORDERS] = sessions.begin(config, self._folder)
+            self._session, earlier = sessions.begin(config, self._folder)
             if option.moeval_resume and self._folder is None:
                 raise BadInput("--moeval-resume needs --moeval-out when pytest's cache is off")
             if option.moeval_out and self._running:  # so that a night that dies at once is not taken for the last one
                 self._session.save()
+            config.stash[ORDERS] = sessions.orders(config, self._session.manifest.night, earlier)
         except BadInput as error:
             raise pytest.UsageError(printable(str(error))) from None
 

@@ -22,8 +22,9 @@ def results_folder(config: pytest.Config) -> Path | None:
     return config.cache.mkdir("moeval") if hasattr(config, "cache") else None
 
 
-def begin(config: pytest.Config, folder: Path | None) -> tuple[Session, Orders]:
-    option, typed_in = config.option, config.invocation_params.dir
+def begin(config: pytest.Config, folder: Path | None) -> tuple[Session, list[Night]]:
+    """The new session, and the nights that it has to know of."""
+    option = config.option
     nights = find_nights(folder) if folder and (option.moeval_resume or option.moeval_shard) else []
     started, commit = datetime.datetime.now(datetime.UTC), provenance.commit()
     own = f"{started:%Y-%m-%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
@@ -31,18 +32,25 @@ def begin(config: pytest.Config, folder: Path | None) -> tuple[Session, Orders]:
     # Shards cannot ask each other for a name, so they make it from what they share.
     shared = f"{started:%Y-%m-%d}-{commit or 'shards'}" if option.moeval_shard else None
     name = option.moeval_night or resumed or shared or own
+    manifest = Manifest(
+        night=name, started=started, commit=commit, shard=option.moeval_shard, resumed=option.moeval_resume
+    )
+    return Session((folder or Path()) / name / own, manifest), nights
 
-    tonight = [session for night in nights if night.name == name for session in night.sessions]
-    records = [record for session in tonight for record in session.records.values()] if option.moeval_resume else []
-    orders = Orders(
+
+def orders(config: pytest.Config, name: str, nights: list[Night]) -> Orders:
+    option, typed_in = config.option, config.invocation_params.dir
+    tonight = next((night for night in nights if night.name == name and option.moeval_resume), Night(name, []))
+    records = [record for session in tonight.sessions for record in session.records.values()]
+    # The result that stands goes last, or resuming would put a later pass in the place of a failure.
+    records += [owner.records[case] for case, owner in tonight.owners.items() if owner and case in owner.records]
+    return Orders(
         listed=[entry for file in option.moeval_list for entry in lists.read(typed_in / file, waives=False)],
         waived=[entry for file in option.moeval_waives for entry in lists.read(typed_in / file, waives=True)],
         # Never from the cache, which differs from machine to machine.
         past_seconds=shards.past_seconds(night for night in nights if option.moeval_out and night.name != name),
         reusable={record.id: record.calls for record in records if record.calls},
     )
-    manifest = Manifest(night=name, started=started, commit=commit, shard=option.moeval_shard)
-    return Session((folder or Path()) / name / own, manifest), orders
 
 
 def trim_cache(folder: Path) -> None:

@@ -11,6 +11,10 @@ def statuses(results):
     return [record.status for record in find_nights(results.folder)[-1].records()]
 
 
+def problems(results):
+    return find_nights(results.folder)[-1].problems()
+
+
 def test_shards_merge_wherever_they_were_unpacked(results):
     results.session("n", {"a": "PASS"}, shard=(1, 3), elsewhere=[results.id("b"), results.id("c")], under="one")
     results.session("n", {"b": "ERROR"}, shard=(2, 3), elsewhere=[results.id("a"), results.id("c")], commit="c1")
@@ -29,6 +33,35 @@ def test_a_skip_on_another_machine_hides_no_verdict(results):
     results.session("n", {"a": "REGRESSION", "b": "SKIPPED"})
     results.session("n", {"a": "SKIPPED", "b": "PASS"})
     assert statuses(results) == ["REGRESSION", "PASS"]
+
+
+@pytest.mark.parametrize("later", ["PASS", "WAIVED", "XFAIL", "MEASURED", "ERROR"])
+def test_only_a_resumed_session_replaces_a_failure_or_a_problem(results, later):
+    results.session("n", {"a": "REGRESSION"}, problems=["1 failed in collection"])
+    results.session("n", {"a": later})
+    assert (statuses(results), problems(results)) == (["REGRESSION"], ["1 failed in collection"])
+    results.session("n", {"a": later}, resumed=True)
+    assert (statuses(results), problems(results)) == ([later], [])
+
+
+def test_a_case_that_failed_for_want_of_a_reference_stays_failed(results):
+    first = results.session("n", {"a": "MEASURED"}, ended=False)
+    first.store(first.records[results.id("a")].model_copy(update={"failed": True}), {})
+    results.session("n", {"a": "MEASURED"})
+    assert [record.failed for record in find_nights(results.folder)[-1].records()] == [True]
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_an_old_shard_does_not_stand_in_when_the_night_is_started_over(results, resumed):
+    first = results.session("n", {"a": "PASS"}, shard=(1, 2))
+    results.session("n", {"b": "PASS"}, shard=(2, 2))
+    shutil.copytree(first.folder, results.folder / "a copy" / first.folder.name)
+    results.session("n", {"a": "PASS"}, shard=(1, 2), resumed=True)
+    assert problems(results) == []
+    results.session("n", {"a": "PASS"}, shard=(1, 2))
+    assert problems(results) == ["shard 2/2 left no results since the night was started over"]
+    results.session("n", {"b": "PASS"}, shard=(2, 2), resumed=resumed)
+    assert problems(results) == []
 
 
 @pytest.mark.parametrize(

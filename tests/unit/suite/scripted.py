@@ -72,6 +72,12 @@ def regress():
     return Outcome.REGRESSION
 
 
+def regress_once():
+    outcome = Outcome.PASS if Path("tried").exists() else Outcome.REGRESSION
+    Path("tried").touch()
+    return outcome
+
+
 def measure():
     return Outcome.MEASURED
 

@@ -1,6 +1,7 @@
 import pytest
 
 from moeval.errors import BadInput
+from moeval.report.nights import find_nights
 from moeval.suite import gpus, lists
 
 IT = "test_model.py::TestModel::test_it"
@@ -74,6 +75,9 @@ def test_lists_select_and_waives_excuse(project):
     assert result.ret == 0
     assert project.statuses() == {"good": "PASS", "broken": "WAIVED", "known": "XFAIL", "here": "PASS"}
     assert project.names_run() == ["good", "here", "known"]
+
+    assert project.run("--moeval-waives=list.txt", "--moeval-out=results").ret == pytest.ExitCode.USAGE_ERROR
+    assert [night.problems() for night in find_nights(project.path / "results")] == [[], ["pytest did not finish"]]
 
 
 @pytest.mark.parametrize("option", ["list", "waives"])

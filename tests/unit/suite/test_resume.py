@@ -77,6 +77,13 @@ def test_errors_servers_and_a_second_call_are_run_again(project):
     assert project.names_run() == ["crash", "server", "twice"]
 
 
+def test_neither_a_second_try_nor_resuming_it_hides_a_regression(project):
+    project.cases(a={"do": "regress_once"})
+    tries = [project.run("--moeval-out=results", "--moeval-night=n", *more) for more in ([], [], ["--moeval-resume"])]
+    assert [tried.ret for tried in tries] == [1, 0, 1]
+    assert project.statuses() == {"a": "REGRESSION"}
+
+
 def test_the_order_of_the_import_path_counts_as_code(tmp_path):
     first, second = str(tmp_path / "first"), str(tmp_path / "second")
     assert stamps._code((first, second)) != stamps._code((second, first))
