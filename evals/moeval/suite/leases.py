@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from moeval.errors import BadInput
 from moeval.suite.gpus import Gpu, Need
 
 _POLL_SECONDS = 0.1
@@ -48,9 +49,13 @@ def _take(gpus: Sequence[Gpu], need: Need, cases_per_gpu: int, held: ExitStack) 
 def _lock(name: str, operation: int) -> Iterator[None]:
     # Not the temporary folder: CI jobs and Slurm give each job its own, and the GPUs are the host's.
     path = Path(os.environ.get("MOEVAL_LOCKS", "/tmp")) / f"moeval-{name}.lock"
-    with suppress(FileExistsError):
-        path.touch(exist_ok=False)
-        path.chmod(0o444)  # other users lock it too, and reading is enough for that
-    with path.open("rb") as file:
+    try:
+        with suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            path.chmod(0o444)  # other users lock it too, and reading is enough for that
+        file = path.open("rb")
+    except OSError as error:  # the folder is not made here: a mistyped one would give locks that no one else sees
+        raise BadInput(f"cannot lease GPUs in {path.parent} (MOEVAL_LOCKS): {error.strerror}") from None
+    with file:
         fcntl.flock(file, operation)
         yield

@@ -13,9 +13,12 @@ from pathlib import Path
 from urllib.parse import unquote, urlparse
 
 from moeval.case import Case
+from moeval.engines.specs import Stack, Transformers
 from moeval.models import Checkpoint
 from moeval.report.records import Call
 
+# Any other engine, a subclass too, may run code and weights that no stamp covers.
+_FULLY_STAMPED = (Stack, Transformers)
 _CODE = re.compile(r"\.(py|so(\.\d+)*|pyd|c|cc|cpp|cu|cuh|h|hpp|ptx|cubin|jinja|yaml|yml|json)$")
 # Any variable may steer a kernel, so all count but those that tell one login or job from the next.
 _OF_THE_JOB = re.compile(
@@ -45,7 +48,7 @@ def of_case(case: Case, checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def reusable(case: Case, stamp: dict[str, str], earlier: Iterable[Call]) -> Call | None:
-    if case.engine.name in ("server", "lm-eval"):  # nothing here can tell which code and weights they now run
+    if type(case.engine) not in _FULLY_STAMPED:
         return None
     return next((call for call in earlier if call.stamp == stamp), None)
 

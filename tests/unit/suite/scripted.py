@@ -18,6 +18,7 @@ from moeval import errors
 from moeval.engines.protocol import Engine
 from moeval.models import Checkpoint
 from moeval.precision import Precision
+from moeval.suite import stamps
 from moeval.verdict.results import Outcome, Result, ScoreFinding, TaskResult
 
 SLEEPER = [sys.executable, "-S", "-c", "import time; time.sleep(600)"]
@@ -28,7 +29,12 @@ class Scripted(Engine):
         raise NotImplementedError
 
 
+class Custom(Scripted):
+    name = "stack"
+
+
 def install():
+    stamps._FULLY_STAMPED += (Scripted,)
     moeval.gate = sys.modules[__name__]
     sys.modules["torch"] = SimpleNamespace(__version__="0", cuda=SimpleNamespace(is_available=lambda: True))
     Checkpoint.config = property(lambda self: SimpleNamespace(name_or_path=self.model.path, dtype="bfloat16"))

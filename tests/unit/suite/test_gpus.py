@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from moeval.errors import BadInput
 from moeval.suite import gpus, leases
 from moeval.suite.gpus import Need
 from moeval.suite.leases import lease
@@ -46,6 +47,12 @@ def test_a_shared_card_seats_so_many_and_no_case_that_needs_it_whole(monkeypatch
             assert not free(Need(), 2)
     with lease(gpus.visible(), Need(), 1):
         assert not free(Need(), 2)
+
+
+def test_a_missing_folder_for_leases_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOEVAL_LOCKS", str(tmp_path / "gone"))
+    with pytest.raises(BadInput, match=r"gone \(MOEVAL_LOCKS\): No such file"):
+        free(Need())
 
 
 def book_at_random(seed, folder):

@@ -1,8 +1,10 @@
 import os
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
+from moeval import LmEval, Server, Stack, Transformers
 from moeval.report.nights import find_nights
 from moeval.suite import stamps
 
@@ -60,21 +62,27 @@ def test_nothing_is_reused_across_a_change_or_without_being_asked(project, monke
     assert project.names_run() == ["it"]
 
 
-def test_errors_servers_and_a_second_call_are_run_again(project):
+def test_errors_custom_engines_and_a_second_call_are_run_again(project):
     project.suite("""
         def test_crash(self, gate):
             gate.check(Scripted(name="crash", do="cuda_fault"), GSM8K())
-        def test_server(self, gate):
-            engine = Scripted(name="server")
-            engine.name = "server"
-            gate.check(engine, GSM8K())
+        def test_custom(self, gate):
+            from scripted import Custom
+            gate.check(Custom(name="custom"), GSM8K())
         def test_twice(self, gate, pytestconfig):
             for _ in range(1 + pytestconfig.option.moeval_resume):
                 gate.check(Scripted(name="twice"), GSM8K())
     """)
     project.run()
     project.run("--moeval-resume")
-    assert project.names_run() == ["crash", "server", "twice"]
+    assert project.names_run() == ["crash", "custom", "twice"]
+
+
+def test_of_the_built_in_engines_only_those_that_load_the_checkpoint_are_reused():
+    earlier = [SimpleNamespace(stamp={})]
+    engines = [Stack(), Transformers(), Server(), LmEval()]
+    reused = [engine.name for engine in engines if stamps.reusable(SimpleNamespace(engine=engine), {}, earlier)]
+    assert reused == ["stack", "transformers"]
 
 
 def test_neither_a_second_try_nor_resuming_it_hides_a_regression(project):
