@@ -75,4 +75,5 @@ def unused(needs: Iterable[Need], unseen: Iterable[Unseen], folders: Iterable[Pa
         for model, rows in document.items():
             for index in range(len(rows or [])):
                 if (location := f"{file}:{rows.lc.item(index)[0] + 1}") not in used:
-                    yield f"{location}: {model}" + (f", unless {in_doubt[model]} uses it" if model in in_doubt else "")
+                    user = in_doubt.get(model) or in_doubt.get(None)
+                    yield f"{location}: {model}" + (f", unless {user} uses it" if user else "")

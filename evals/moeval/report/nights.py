@@ -72,7 +72,9 @@ class Night:
             for case in session.manifest.cases:
                 if not (earlier := owners.get(case)) or session.replaces(earlier, case):
                     owners[case] = session
-        return owners
+        # A file that skipped as a whole is accounted for by its cases, if another session collected them.
+        collected = {case.partition("::")[0] for case in owners if "::" in case}
+        return {case: owner for case, owner in owners.items() if case not in collected}
 
     @cached_property
     def briefs(self) -> dict[str, Brief]:

@@ -23,10 +23,11 @@ def tally(records: Sequence[Record]) -> str:
     return ", ".join(f"{count} {status}" for status, count in counts(records).items()) or "no cases"
 
 
-def gaps(records: Sequence[Record]) -> list[str]:
+def gaps(records: Sequence[Record], *, judged_elsewhere: bool = False) -> list[str]:
     """What strict mode refuses: ways for a night to be green without having looked."""
     found = [f"{record.id} skipped: {record.cause}" for record in records if record.status is Status.SKIPPED]
-    return found if any(record.judged for record in records) else [*found, "no case was judged"]
+    excused = judged_elsewhere and all(record.status in (Status.WAIVED, Status.XFAIL) for record in records)
+    return found if excused or any(record.judged for record in records) else [*found, "no case was judged"]
 
 
 def detail(record: Record) -> str:

@@ -8,7 +8,7 @@ import pytest
 from moeval.report.records import Call, Record, Status
 from moeval.report.text import printable
 from moeval.suite.fixture import GateFailure
-from moeval.verdict.results import Outcome
+from moeval.verdict.results import Outcome, Result
 
 
 @dataclass
@@ -36,6 +36,9 @@ class Attempt:
         """Take in the set-up, the call or the teardown. The first failure stands."""
         if self.failed or (report.passed and report.when != "call"):
             return
+        if report.skipped and not hasattr(report, "wasxfail") and (caught := self._failures()):
+            error = GateFailure(caught[0])  # the test may have meant to raise it later, so the skip must not bury it
+            report.outcome, report.longrepr = "failed", str(error)
         self.failed = report.failed
         if report.failed and isinstance(error, GateFailure):
             self.status, self.cause = Status(error.result.outcome), ""
@@ -45,11 +48,14 @@ class Attempt:
             self.status, self.cause = Status.XFAIL, report.wasxfail
         elif report.skipped:
             self.status, self.cause = Status.WAIVED if waived else Status.SKIPPED, str(error)
-        elif len(self.calls) < self.asked or any(call.result.exit_status for call in self.calls):
+        elif len(self.calls) < self.asked or self._failures():
             self.status, self.cause = Status.XFAIL, "the test caught a failure of gate.check"
         else:
             passed = {call.result.outcome for call in self.calls} == {Outcome.PASS}
             self.status = Status.PASS if passed else Status.MEASURED
+
+    def _failures(self) -> list[Result]:
+        return [call.result for call in self.calls if call.result.exit_status]
 
     def record(self, node_id: str) -> Record:
         return Record(

@@ -14,6 +14,7 @@ from moeval.report.text import printable
 from moeval.suite import sessions
 from moeval.suite.attempt import properties
 from moeval.suite.orders import ORDERS
+from moeval.suite.selection import JUDGED_ELSEWHERE
 
 
 class Controller:
@@ -38,6 +39,15 @@ class Controller:
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput["moeval"] = self._config.stash[ORDERS].model_dump_json()
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        if getattr(node, "workeroutput", {}).get("moeval_judged_elsewhere"):
+            self._config.stash[JUDGED_ELSEWHERE] = True
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if hasattr(report, "moeval_record"):
+            self._store(Record.model_validate_json(report.moeval_record), {})
+
     def take(self, report: pytest.TestReport) -> None:
         carried = vars(report)  # emptied as it is read, since pytest keeps every report
         if plan := carried.pop("moeval_plan", None):
@@ -61,10 +71,15 @@ class Controller:
                 self._store(nights.not_run(case, "pytest stopped before it"), {})
         if others := session.testsfailed - self._case_failures:
             self._problems.append(f"{others} failed outside the cases, in collection or in other tests")
+        judged_elsewhere = self._config.stash.get(JUDGED_ELSEWHERE, False)
+        if judged_elsewhere and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            session.exitstatus = pytest.ExitCode.OK
         if self._config.option.moeval_strict:
-            self._problems += [f"strict: {gap}" for gap in summary.gaps(list(self._records.values()))]
+            gaps = summary.gaps(list(self._records.values()), judged_elsewhere=judged_elsewhere)
+            self._problems += [f"strict: {gap}" for gap in gaps]
         if self._records or self._config.option.moeval_out:
-            self._update(problems=self._problems, briefs={case: r.brief() for case, r in self._records.items()})
+            briefs = {case: record.brief() for case, record in self._records.items()}
+            self._update(cases=list(briefs), problems=self._problems, briefs=briefs)
         if self._folder and not self._config.option.moeval_out:
             sessions.trim_cache(self._folder)
         bad = self._problems or any(record.failed for record in self._records.values())

@@ -20,7 +20,7 @@ class Unseen(NamedTuple):
     """A test that may need rows that the plan does not show."""
 
     test: str
-    model: str | None
+    model: str | None  # None if it could be any
     why: str
     skipped: bool = False
     unreachable: bool = False
@@ -75,6 +75,9 @@ class _Planner:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
             self.broken = f"{report.nodeid}: {report.longreprtext.splitlines()[-1].removeprefix('E').strip()}"
+        elif isinstance(report.longrepr, tuple):
+            why = f"skipped: {report.longrepr[2].removeprefix('Skipped: ')}"
+            self.plan.unseen.append(Unseen(report.nodeid, None, why, skipped=True))
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:

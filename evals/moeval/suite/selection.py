@@ -1,10 +1,12 @@
 """Applies test lists, waives and the shard to what pytest collected."""
 
 from collections.abc import Callable, Generator
+from typing import Any
 
 import pytest
 
 from moeval.errors import suggestion
+from moeval.report.records import Record, Status
 from moeval.report.text import printable
 from moeval.suite import gpus, shards
 from moeval.suite.base import is_case
@@ -14,6 +16,24 @@ from moeval.suite.orders import orders_of
 MINUTES = pytest.StashKey[float]()  # on an item
 WAIVED = pytest.StashKey[bool]()  # on an item
 ELSEWHERE = pytest.StashKey[list[str]]()  # on the config: the other shards' cases
+JUDGED_ELSEWHERE = pytest.StashKey[bool]()  # on the config: whether any of those is neither waived nor expected to fail
+_SKIPPED_FILES = pytest.StashKey[list[str]]()  # on the config
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
+    """Nothing tells whether a file that skips as a whole holds cases, so it gets a record as if it were one."""
+    report = yield
+    if report.skipped:
+        orders, name = orders_of(collector.config), collector.nodeid
+        collector.config.stash.setdefault(_SKIPPED_FILES, []).append(name)
+        if not orders.listed or any(entry.names(name) for entry in orders.listed):
+            waives = (e.skip for e in orders.waived if e.names(name) and e.holds_on(gpus.visible()))
+            waive = next(filter(None, waives), None)
+            status, cause = Status.WAIVED if waive else Status.SKIPPED, report.longrepr[2].removeprefix("Skipped: ")
+            record = Record(id=name, status=status, failed=False, cause=printable(waive or cause))
+            report.moeval_record = record.model_dump_json()
+    return report
 
 
 @pytest.hookimpl(wrapper=True)
@@ -21,7 +41,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     """Entries are matched before -k and -m narrow the tests, and the shard is cut after."""
     orders = orders_of(config)
     named = [(entry, [item for item in items if entry.names(item.nodeid)]) for entry in orders.listed + orders.waived]
-    if unmatched := [entry for entry, found in named if not found]:
+    skipped = config.stash.get(_SKIPPED_FILES, [])
+    excusing = [entry for entry in orders.waived if any(map(entry.names, skipped))]
+    if unmatched := [entry for entry, found in named if not found and entry not in excusing]:
         _refuse(config, unmatched, items)
     present = gpus.visible() if any(entry.only_on for entry in orders.waived) else []
     for entry, found in named:
@@ -34,7 +56,11 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     if config.option.moeval_shard:
         index, count = config.option.moeval_shard
         ours = shards.split([item.nodeid for item in items], orders.past_seconds, count)[index - 1]
-        config.stash[ELSEWHERE] = [item.nodeid for item in items if is_case(item) and item.nodeid not in ours]
+        others = [item for item in items if is_case(item) and item.nodeid not in ours]
+        config.stash[ELSEWHERE] = [item.nodeid for item in others]
+        judged = any(WAIVED not in item.stash and not item.get_closest_marker("xfail") for item in others)
+        # A worker of an empty shard sends no report that could carry it.
+        config.stash[JUDGED_ELSEWHERE] = getattr(config, "workeroutput", {})["moeval_judged_elsewhere"] = judged
         _keep(config, items, lambda item: item.nodeid in ours)
 
 

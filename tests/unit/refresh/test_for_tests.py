@@ -77,6 +77,8 @@ class TestRetired(AccuracySuite):
         "references/canary_choice.yaml:6: retired/model, unless test_suite.py::TestRetired::test_it uses it",
         "2 unused rows",
     ]
+    (repository / "test_absent.py").write_text("import pytest\npytest.importorskip('nowhere')")
+    assert "references/canary_choice.yaml:3: canary, unless test_absent.py uses it" in refresh("--unused").output
 
 
 def test_a_test_that_breaks_before_its_check_fails_the_refresh(repository, refresh):

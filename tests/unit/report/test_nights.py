@@ -35,6 +35,15 @@ def test_a_skip_on_another_machine_hides_no_verdict(results):
     assert statuses(results) == ["REGRESSION", "PASS"]
 
 
+def test_a_skipped_file_gives_way_to_its_cases(results, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(results, "id", str)
+        results.session("n", {"test_a.py": "SKIPPED"})
+    assert statuses(results) == ["SKIPPED"]
+    results.session("n", {"a": "PASS"}, resumed=True)
+    assert statuses(results) == ["PASS"]
+
+
 @pytest.mark.parametrize("later", ["PASS", "WAIVED", "XFAIL", "MEASURED", "ERROR"])
 def test_only_a_resumed_session_replaces_a_failure_or_a_problem(results, later):
     results.session("n", {"a": "REGRESSION"}, problems=["1 failed in collection"])

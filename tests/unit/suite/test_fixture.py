@@ -28,17 +28,23 @@ def test_each_way_that_a_test_can_end_gets_its_own_status(project):
             with pytest.raises(AssertionError) as caught:
                 gate.check(Scripted(do="regress"), GSM8K())
             assert caught.value.result.outcome == "REGRESSION"
+        def test_regresses_then_skips(self, gate):
+            try:
+                gate.check(Scripted(do="regress"), GSM8K())
+            finally:
+                gate.check(Scripted(do="lack_a_kernel"), GSM8K())
         def test_breaks_down(self, gate, request):
             request.addfinalizer(lambda: 1 / 0)
             gate.check(Scripted(), GSM8K())
     """)
     result = project.run("-m", "accuracy", "--moeval-out=results", "--junitxml=junit.xml")
 
-    result.assert_outcomes(passed=3, failed=7, skipped=1, errors=1)
+    result.assert_outcomes(passed=3, failed=8, skipped=1, errors=1)
     errors = ["test_forgets", "test_has_no_gate", "test_mistypes", "test_swaps", "test_asserts", "test_breaks_down"]
     expected = dict.fromkeys(errors, "ERROR") | {
         "test_passes": "PASS",
         "test_regresses": "REGRESSION",
+        "test_regresses_then_skips": "REGRESSION",
         "test_cannot_fail": "MEASURED",
         "test_lacks": "SKIPPED",
         "test_expects": "XFAIL",
@@ -51,7 +57,7 @@ def test_each_way_that_a_test_can_end_gets_its_own_status(project):
             "ERROR  this accuracy test never called gate.check*",
             "ERROR  task 'gsm8k': unknown setting 'sample'; did you mean 'samples'?",
             "SKIPPED [[]1] test_model.py:14: triton needs a GPU",
-            "*= moeval: 1 REGRESSION, 6 ERROR, 1 MEASURED, 1 SKIPPED, 1 XFAIL, 1 PASS =*",
+            "*= moeval: 2 REGRESSION, 6 ERROR, 1 MEASURED, 1 SKIPPED, 1 XFAIL, 1 PASS =*",
             "REGRESSION  TestModel::test_regresses * gsm8k 70.00 (threshold 76.80)",
             "next:",
             "  moeval explain some/model",

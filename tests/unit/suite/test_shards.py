@@ -39,3 +39,15 @@ def test_shards_follow_past_durations_and_merge_into_one_night(project):
     assert project.names_run() == ["a", "b", "d"]
     assert project.statuses() == dict.fromkeys("abcd", "PASS")
     assert find_nights(project.path / "results")[-1].problems() == []
+
+
+def test_a_shard_may_be_empty_or_all_waived_while_another_has_something_to_judge(project):
+    project.cases(a={}, b={"do": "measure"})
+    it = "test_model.py::TestModel::test_it"
+    project.pytester.maketxtfile(first=f"{it}[a] SKIP", both=f"{it} SKIP")
+
+    def status(shard, *options):
+        return project.run("--moeval-strict", f"--moeval-shard={shard}/3", *options).ret
+
+    assert [status(1, "--moeval-waives=first.txt"), status(3), status(3, "-n", "1")] == [0, 0, 0]
+    assert [status(1, "--moeval-waives=both.txt"), status(2, "--moeval-no-reference")] == [1, 1]
