@@ -50,7 +50,7 @@ def judge(base: Case, trial: plan.Trial, faulty: bool, half: str) -> dict[str, A
     alarms = {
         "moeval": result.outcome is Outcome.REGRESSION,
         "drift mean": any(finding.lower_bound > finding.multiple for finding in drifts),
-        "drift tail": any(len(finding.tail_probes) > 1 for finding in drifts),
+        "drift tail": any(finding.tail_failed for finding in drifts),
         "paired": any(task.paired and task.paired.failed for task in tasks),
         "TensorRT-LLM": any(task.score and task.score.failed for task in tasks),
     } | {peer: drop > margin for peer, margin in MARGINS.items()}

@@ -26,7 +26,7 @@ SWITCHES = {
     "reuse": ("kv_cache_config.enable_block_reuse", True, False, "reused_blocks"),
     "moe_chunks": ("moe_max_num_tokens", 400, None, "moe_chunks"),
     "small_steps": ("max_num_tokens", 700, None, "prefill_chunks"),
-    "small_cache": ("kv_cache_config.max_tokens", 12288, None, "cache_waits"),
+    "small_cache": ("kv_cache_config.max_tokens", 4096, None, "cache_waits"),
 }
 FEATURES |= {
     name: {name: ({key: on}, counter), f"no_{name}": ({key: off}, None)}

@@ -5,8 +5,8 @@ on:
   workflow_dispatch:
     inputs:
       tests:
-        description: pytest arguments that select the tests whose rows to record
-        default: tests/accuracy
+        description: pytest arguments that select the tests whose rows to record; narrow them with -k
+        default: tests/accuracy --moeval-waives=tests/accuracy/waives.txt
         required: true
       reason:
         description: Why a result that fails its old row may replace it
@@ -20,6 +20,8 @@ jobs:
   record:
     runs-on: [self-hosted, gpu]
     timeout-minutes: 480
+    outputs:
+      changed: ${{ steps.patch.outputs.changed }}
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
@@ -28,15 +30,20 @@ jobs:
       - run: make setup
       - name: Record
         shell: bash # for pipefail
-        run: |
-          .venv/bin/moeval refresh --tests="$TESTS" --reason="$REASON" | tee refresh.txt
-          git add --all references
-          git diff --cached --binary > references.patch
+        run: .venv/bin/moeval refresh --tests="$TESTS" --reason="$REASON" | tee refresh.txt
         env:
           MOEVAL_DATA: ${{ vars.MOEVAL_DATA }}
           TESTS: ${{ inputs.tests }}
           REASON: ${{ inputs.reason }}
+      # A refused row fails the job, and the rows that were recorded are still proposed.
+      - id: patch
+        if: ${{ !cancelled() }}
+        run: |
+          git add --all references
+          git diff --cached --binary > references.patch
+          if [ -s references.patch ]; then echo changed=true >> "$GITHUB_OUTPUT"; fi
       - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
         with:
           name: refresh
           path: |
@@ -46,6 +53,7 @@ jobs:
   # Apart, so that the job that runs models holds no token that can write.
   propose:
     needs: record
+    if: ${{ !cancelled() && needs.record.outputs.changed == 'true' }}
     runs-on: ubuntu-latest
     permissions:
       contents: write

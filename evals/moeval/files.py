@@ -1,5 +1,6 @@
 """Reading files within a limit, and writing them whole."""
 
+import codecs
 import os
 import uuid
 from pathlib import Path
@@ -23,6 +24,15 @@ def read_text(path: Path, limit: int) -> str:
         return read_bytes(path, limit).decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError:
         raise BadInput(f"{path} is not UTF-8 text") from None
+
+
+def rewrite_text(path: Path, text: str, limit: int) -> None:
+    """For a file that people keep: it holds on to its BOM and line ends, and a link to it stays a link."""
+    before = read_bytes(path, limit) if path.exists() else b""
+    if 2 * before.count(b"\r\n") > before.count(b"\n"):
+        text = text.replace("\n", "\r\n")
+    content = text.encode("utf-8-sig" if before.startswith(codecs.BOM_UTF8) else "utf-8")
+    write_atomically(path.resolve() if path.is_symlink() else path, content)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -9,7 +9,7 @@ from moeval.errors import BadInput
 from moeval.measure import Plan, build_questions, measure
 from moeval.models import Checkpoint
 from moeval.references.evidence import Reference
-from moeval.references.rows import Key
+from moeval.references.rows import Key, Row
 from moeval.references.store import Store
 from moeval.report import commands
 from moeval.report.progress import Progress, silent
@@ -30,9 +30,11 @@ def check(case: Case, progress: Progress = silent, keep: Callable[[Run], object]
     if case.engine.settings.get("load_format") == "dummy":
         raise BadInput("random weights (load_format: dummy) cannot be judged; time them with `moeval run`")
     checkpoint, tasks = load(case)
-    references = {task.name: Store(case.references).find(key_of(case, checkpoint, task)) for task in tasks}
+    store, keys = Store(case.references), {task.name: key_of(case, checkpoint, task) for task in tasks}
+    references = {name: store.find(key) for name, key in keys.items()}
+    missing = {name: _other_protocol(store, key) for name, key in keys.items() if references[name] is None}
     # Whatever can be refused is refused before the model loads, since that is where the time goes.
-    if refused := _without_reference(case, checkpoint, references):
+    if refused := _without_reference(case, checkpoint, missing):
         return _result(case, checkpoint, refused, None)
     plans = [plan(case, task, references[task.name], progress) for task in tasks]
     if refused := {p.task.name: why for p in plans if (why := _not_comparable(p, references[p.task.name]))}:
@@ -50,11 +52,14 @@ def check(case: Case, progress: Progress = silent, keep: Callable[[Run], object]
             tasks_in_case=len(case.tasks),
             by_item=task.items is not None,
         )
+        result.notes.extend(missing.get(task.name, []))
         results[task.name] = _annotate(result, reference, measured, checkpoint.tokenizer)
     return _result(case, checkpoint, results, measured)
 
 
 def load(case: Case) -> tuple[Checkpoint, list[LoadedTask]]:
+    if case.references.is_file():
+        raise BadInput(f"references: {case.references} is a file; give the folder that holds it")
     tokenizer = case.engine.settings.get("tokenizer") or case.model.tokenizer
     checkpoint = Checkpoint(case.model.model_copy(update={"tokenizer": tokenizer}))
     case.engine.precision(checkpoint)  # a bad model is named before any data is read
@@ -85,24 +90,50 @@ def plan(case: Case, task: LoadedTask, reference: Reference | None, progress: Pr
     probes = reference.probes if reference and "drift" in case.checks else []
     if case.quick and not probes:
         raise BadInput(f"the drift check alone needs probes, and {task.name} has no reference with any; refresh it")
+    if reference and not reference.evidence and not task.task.items:
+        _refuse_short_data(task, reference)
     items = set() if case.quick else set(choose_items(task, reference))
     built = {q.id: q for q in build_questions(task, [*items, *(probe.id for probe in probes)], progress)}
     return Plan(task, [q for q in built.values() if q.id in items], [(probe, built[probe.id]) for probe in probes])
 
 
-def _without_reference(
-    case: Case, checkpoint: Checkpoint, references: dict[str, Reference | None]
-) -> dict[str, TaskResult]:
+def _refuse_short_data(task: LoadedTask, reference: Reference) -> None:
+    """Fewer items lower the threshold, and a row without evidence has no digests to notice them by."""
+    wanted = task.task.samples or reference.row.num_samples or task.default_samples
+    if wanted > (held := sum(task.sizes.values())):
+        raise BadInput(
+            f"{reference.location} is to be judged on {wanted} items, and the data of {task.name} holds {held}; "
+            "restore the data, or ask for fewer samples"
+        )
+
+
+class _AnyProtocol(Key):
+    """Takes every row for a bare one, which matches any protocol."""
+
+    def find(self, rows: list[Row]) -> int | None:
+        return super().find([row.model_copy(update={"moeval": None}) for row in rows])
+
+
+def _other_protocol(store: Store, key: Key) -> list[str]:
+    """A note on the first row that `key` misses by its protocol alone, if there is one."""
+    near = store.find(_AnyProtocol(**dict(key)), with_evidence=False)
+    if near is None or near.row.moeval is None:
+        return []
+    ours = dict(key.protocol)
+    differences = [f"{k} is {v!r} there and {ours[k]!r} here" for k, v in near.row.moeval.protocol if v != ours[k]]
+    return [f"{near.location} differs only in protocol: {'; '.join(differences)}"]
+
+
+def _without_reference(case: Case, checkpoint: Checkpoint, missing: dict[str, list[str]]) -> dict[str, TaskResult]:
     if case.no_reference:
         return {}
     wanted = f"{case.model.name} in {case.engine.precision(checkpoint)} under this protocol"
     return {
         name: TaskResult(
             outcome=Outcome.MEASURED,
-            notes=[f"{Store(case.references).file(name)} has no reference for {wanted}; nothing was run"],
+            notes=[f"{Store(case.references).file(name)} has no reference for {wanted}; nothing was run", *notes],
         )
-        for name, reference in references.items()
-        if reference is None
+        for name, notes in missing.items()
     }
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from functools import cached_property
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +36,10 @@ class Checkpoint:
             raise BadInput(f"model {self.model.name!r}: {folder} has no config.json")
         try:
             return AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise BadInput(f"model {self.model.name!r}: {first_line(error)}") from None
+        except Exception as error:  # transformers has no one type for a wrong value
+            raise BadInput(
+                f"model {self.model.name!r}: cannot load {folder / 'config.json'}: {_cause(error)}"
+            ) from None
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -45,8 +48,11 @@ class Checkpoint:
         source = self.model.tokenizer or self._locate(_SMALL_FILES)
         try:
             tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise BadInput(f"no tokenizer in {source}: {first_line(error)}") from None
+        except Exception as error:  # the tokenizers library raises plain Exception
+            unparsed = isinstance(error, JSONDecodeError | UnicodeDecodeError)
+            if isinstance(error, OSError | ValueError | ImportError) and not unparsed:
+                raise BadInput(f"no tokenizer in {source}: {first_line(error)}") from None
+            raise BadInput(f"the tokenizer in {source} is truncated or corrupt: {_cause(error)}") from None
         # With no tokenizer files, transformers builds an empty one from the model type.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise BadInput(f"no tokenizer in {source}")
@@ -78,9 +84,11 @@ class Checkpoint:
     def end_tokens(self) -> frozenset[int]:
         from transformers import GenerationConfig
 
-        folder = self._locate(_SMALL_FILES)
-        has_own = (folder / "generation_config.json").is_file()
-        config = GenerationConfig.from_pretrained(folder) if has_own else self.config.get_text_config()
+        own = self._locate(_SMALL_FILES) / "generation_config.json"
+        try:
+            config = GenerationConfig.from_pretrained(own.parent) if own.is_file() else self.config.get_text_config()
+        except (OSError, ValueError, TypeError) as error:
+            raise BadInput(f"{own} is truncated or corrupt: {_cause(error)}") from None
         ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
         return frozenset(token for token in [*ends, self.tokenizer.eos_token_id] if token is not None)
 
@@ -133,3 +141,8 @@ class Checkpoint:
             raise BadInput(f"unknown model {name!r}: not a folder, a hub model or {canary.NAME!r}") from None
         except OSError:
             raise Unreachable(f"model {name!r} is not a folder, is not cached, and the hub did not serve it") from None
+
+
+def _cause(error: Exception) -> str:
+    """transformers often wraps the error that names the field or the place."""
+    return first_line(error.__cause__ or error)

@@ -57,6 +57,8 @@ def _lines(content: Any, prefix: str = "") -> Iterator[tuple[str, int]]:
 
 def from_file(path: Path) -> Settings:
     content = read_yaml(path)
+    if content is None:
+        return {}
     if not isinstance(content, Mapping):
         raise BadInput(f"{path}: expected `key: value` settings")
     return FileSettings(content, path)
@@ -68,8 +70,12 @@ def from_assignments(assignments: Iterable[str]) -> Settings:
         key, equals, text = assignment.partition("=")
         if not equals or not key.strip() or not text.strip():
             raise BadInput(f"--set takes KEY=VALUE, not {assignment!r}")
+        refusal = BadInput(f"--set {key}: {text!r} is not a YAML value; put text in double quotes")
         try:
-            layers.append({key.strip(): plain(load_yaml(text, key))})
+            value = plain(load_yaml(text, key))
         except BadInput:
-            raise BadInput(f"--set {key}: {text!r} is not a YAML value; put text in double quotes") from None
+            raise refusal from None
+        if str(value).count("#") < text.count("#"):  # YAML dropped the rest as a comment
+            raise refusal
+        layers.append({key.strip(): value})
     return merge(*layers)

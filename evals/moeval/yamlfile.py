@@ -43,6 +43,13 @@ def load_yaml(text: str, where: str, *, last_key_wins: bool = False) -> Any:
         raise BadInput(f"{where}{line}: not valid YAML: {' '.join(problem.split()):.160}") from None
 
 
+def overridden(text: str, key: str) -> list[tuple[int, Any]]:
+    """The line and value of each top-level `key` that a later one replaces, in text that `load_yaml` has accepted."""
+    codec = yaml_codec()
+    listings = [(name.start_mark.line + 1, value) for name, value in codec.compose(text).value if name.value == key]
+    return [(line, plain(codec.constructor.construct_document(value))) for line, value in listings[:-1]]
+
+
 def plain(value: Any) -> Any:
     """Without ruamel's subclasses, which hold comments and formatting."""
     if isinstance(value, dict):

@@ -21,6 +21,8 @@ def run(
     json: Json = False,
 ) -> None:
     """Measure a model, with no verdict."""
+    if out is not None and out.is_dir():
+        raise BadInput(f"--out {out} is a folder; name a file")
     from moeval import gate
 
     with bars() as progress:

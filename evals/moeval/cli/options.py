@@ -14,9 +14,9 @@ from moeval import canary, settings
 from moeval.case import DEFAULT_REFERENCES, Case, data_from_environment, no_reference_from_environment
 from moeval.engines.protocol import Engine
 from moeval.engines.specs import LmEval, Server, Stack, Transformers
-from moeval.errors import BadInput, first_line, suggestion
+from moeval.errors import BadInput, EngineError, first_line, suggestion
 from moeval.models import Model
-from moeval.tasks.spec import Task
+from moeval.tasks.spec import Task, spelt_as_built_in
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Command = Callable[..., None]
@@ -54,8 +54,10 @@ def build_case(
         extra_acc_spec=extra_acc_spec,
         fault=fault,
     )
-    from_file = settings.from_file(config) if config else {}
-    return case.with_defaults(from_file, settings.from_assignments(assignments or []))
+    layers = [settings.from_file(config) if config else {}, settings.from_assignments(assignments or [])]
+    if misplaced := [key for key in ("samples", "items") if any(key in layer for layer in layers)]:
+        raise BadInput(f"{misplaced[0]!r} is not a setting; use --{misplaced[0]}")
+    return case.with_defaults(*layers)
 
 
 def takes_case(default_engine: str = "stack", *, needs_model: bool = True) -> Callable[[Command], Command]:
@@ -69,7 +71,10 @@ def takes_case(default_engine: str = "stack", *, needs_model: bool = True) -> Ca
         @functools.wraps(command)
         def with_options(**given: Any) -> None:
             described = {name: given.pop(name) for name in shared}
-            command(None if described["model"] is None else build_case(**described), **given)
+            try:
+                command(None if described["model"] is None else build_case(**described), **given)
+            except SystemExit as stop:  # its status, often 0, would be taken for a verdict
+                raise EngineError(f"the engine or its setup called sys.exit({stop.code!r}) before the end") from None
 
         own = list(inspect.signature(command).parameters.values())[1:]
         parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in [*shared.values(), *own]]
@@ -101,7 +106,7 @@ def _tasks(model: str, names: list[str], samples: int | None, items: str | None)
         return tuple(Task(name, samples=samples) for name in names or default)
     by_task: dict[str, list[str]] = {}
     for item in filter(None, map(str.strip, items.split(","))):
-        leaf = item.partition("/")[0]
+        leaf = spelt_as_built_in(item).partition("/")[0]
         owners = [name for name in names or ["mmlu"] if f"{leaf}_".startswith(f"{name.lower()}_")]
         if names and not owners and len(names) > 1:
             raise BadInput(f"item {item!r} belongs to none of the tasks given")

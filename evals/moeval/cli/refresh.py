@@ -69,10 +69,11 @@ def refresh(
         raise typer.Exit(_show(rows))
     if results is not None:
         from moeval.references import from_night
-        from moeval.references.store import Store
 
-        _given(context, _WITH_FROM, "--from")
-        raise typer.Exit(_show(from_night.accept(results, Store(Path(context.params["references"])), options)))
+        typed = "references" in _given(context, _WITH_FROM, "--from")
+        raise typer.Exit(
+            _show(from_night.accept(results, Path(context.params["references"]) if typed else None, options))
+        )
     given = _given(context, _WITH_TESTS, "--tests")
     try:
         arguments = shlex.split(tests or "")
@@ -93,7 +94,8 @@ def _given(context: Any, allowed: set[str], mode: str) -> set[str]:
 def _for_tests(arguments: list[str], options: "Options", list_unused: bool) -> int:
     from moeval.suite import planning
 
-    plan = planning.plan(arguments)  # before lm-eval is imported, so that a mistyped path is named at once
+    # Before lm-eval is imported, so that a mistyped path is named at once.
+    plan = planning.plan(arguments, recording=not list_unused)
     from moeval.references import needs, refresh
 
     needed, unseen = needs.gather(plan)
@@ -142,6 +144,8 @@ def _lines(row: "Refreshed") -> Iterator[str]:
     else:
         yield from text.task_lines(key.task, row.against_old)
         yield f"  old {row.old_accuracy:.2f}, new {new}"
+    if row.taken_from:
+        yield f"  taken from {row.taken_from}"
     if row.objection:
         yield f"  not recorded: {row.objection}. If that is intended, say why with --reason"
     elif row.file is None:

@@ -35,6 +35,8 @@ class _Local(Engine):
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
+        if isinstance(device := self.settings.get("device"), str):
+            self.settings["device"] = device.lower()
         asked = {key: self.settings[key] for key in ("dtype", "quant_algo") if key in self.settings}
         self._precision = parse(Precision, asked, self.name)
         if self._precision.quant_algo not in (None, FP8_BLOCK_SCALES):
@@ -43,7 +45,8 @@ class _Local(Engine):
 
     def precision(self, checkpoint: Checkpoint) -> Precision:
         dtype = checkpoint.dtype if self._precision.dtype == "auto" else self._precision.dtype
-        return Precision(dtype=dtype, quant_algo=checkpoint.quant_algo or self._precision.quant_algo)
+        resolved = {"dtype": dtype, "quant_algo": checkpoint.quant_algo or self._precision.quant_algo}
+        return parse(Precision, resolved, f"the config.json of model {checkpoint.model.name!r}")
 
     def _config(self, precision: Precision) -> Any:
         resolved = {"dtype": precision.dtype, "quant_algo": precision.quant_algo}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from statistics import fmean
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, model_validator
@@ -79,6 +80,10 @@ class Evidence(Frozen):
     @classmethod
     def _known_format(cls, data: Any) -> Any:
         return refuse_newer_format(data, 1)
+
+    @property
+    def score(self) -> float:
+        return 100 * fmean(item.score for item in self.by_id.values())
 
     @cached_property
     def by_id(self) -> dict[str, Stored]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from moeval.case import DEFAULT_REFERENCES
 from moeval.errors import BadInput
 from moeval.references import replacing
 from moeval.references.evidence import Probe, Probes, Reference
@@ -14,33 +15,34 @@ from moeval.references.replacing import P99_OVER_MEAN, Options, Refreshed
 from moeval.references.rows import Key
 from moeval.references.store import Store
 from moeval.report.nights import Night, require_nights
-from moeval.report.records import Status
+from moeval.report.records import Record, Status
 from moeval.runs import UNKNOWN, Reading, Run
 
-_ACCEPTABLE = (Status.PASS, Status.MEASURED, Status.REGRESSION)  # not what is waived, nor what ended in an error
+# Best first. Not what is waived, nor what ended in an error.
+_ACCEPTABLE = (Status.PASS, Status.MEASURED, Status.REGRESSION)
 
 
 class _Candidate(NamedTuple):
+    record: Record
     run: Run
     probes: str | None
 
 
-def accept(results: Path, store: Store, options: Options) -> Iterator[Refreshed]:
+def accept(results: Path, references: Path | None, options: Options) -> Iterator[Refreshed]:
+    """Each row goes to the folder that its case read, unless `references` names another."""
     night = require_nights(results)[-1]
     if not (candidates := _candidates(night)):
         raise BadInput(
             f"night {night.name} holds no run that can become a reference; "
             "a case that has no reference runs only with --moeval-no-reference"
         )
-    for key, own in candidates.items():
-        run, probes = _typical(own, key.task)
+    stores = _stores({folder for folder, _ in candidates}, references, night.name)
+    for (folder, key), own in candidates.items():
+        store, (record, run, probes) = stores[folder], _typical(own, key.task)
         measured, old = run.tasks[key.task], replacing.old_row(store, key)
         if measured.readings and probes != probe_digest(old):
             raise BadInput(f"{store.file(key.task)}: {key.model} has other probes than night {night.name} read")
-        row = replacing.review(key, measured, old, options)
-        dropped = old.evidence.by_id.keys() - {item.id for item in measured.items} if old and old.evidence else ()
-        if dropped and not (row.objection or (options.reason or "").strip()):
-            row = replace(row, objection=f"it lacks {len(dropped)} of the old row's items")
+        row = replace(replacing.review(key, measured, old, options), taken_from=record.id)
         if row.objection or options.dry_run:
             yield row
         else:
@@ -65,7 +67,7 @@ def probe_digest(reference: Reference | None) -> str:
     return hashlib.sha256(repr(probes).encode()).hexdigest()[:16]
 
 
-def _candidates(night: Night) -> dict[Key, list[_Candidate]]:
+def _candidates(night: Night) -> dict[tuple[Path, Key], list[_Candidate]]:
     found = defaultdict(list)
     for record in night.records():
         session = night.owners[record.id]
@@ -73,18 +75,28 @@ def _candidates(night: Night) -> dict[Key, list[_Candidate]]:
             if session and call.run and (run := session.run(call.run)).fault is None:
                 for key in keys_of(run, call.checkpoint_dtype, call.extra_acc_spec):
                     if run.tasks[key.task].items:
-                        found[key].append(_Candidate(run, call.probes.get(key.task)))
+                        folder = Path(call.references or DEFAULT_REFERENCES)
+                        found[folder, key].append(_Candidate(record, run, call.probes.get(key.task)))
     return found
 
 
+def _stores(folders: set[Path], given: Path | None, night: str) -> dict[Path, Store]:
+    if given and len(folders) > 1:
+        raise BadInput(f"night {night} read {', '.join(sorted(map(str, folders)))}; --references cannot stand for all")
+    if not given and (absent := sorted(folder for folder in folders - {DEFAULT_REFERENCES} if not folder.is_dir())):
+        raise BadInput(f"night {night} read {absent[0]}, which is not here; go where pytest ran, or give --references")
+    return {folder: Store(given or folder) for folder in folders}
+
+
 def _typical(candidates: list[_Candidate], task: str) -> _Candidate:
-    """Of the runs that hold the most, the one with the median score: a lucky one would alarm every night."""
+    """Of the soundest cases' widest runs, the one with the median score: a lucky one would alarm every night."""
 
-    def extent(candidate: _Candidate) -> tuple[int, int]:
-        return len(candidate.run.tasks[task].items), len(candidate.run.tasks[task].readings)
+    def merit(candidate: _Candidate) -> tuple[int, int, int]:
+        measured = candidate.run.tasks[task]
+        return -_ACCEPTABLE.index(candidate.record.status), len(measured.items), len(measured.readings)
 
-    most = max(map(extent, candidates))
-    widest = sorted((c for c in candidates if extent(c) == most), key=lambda c: c.run.tasks[task].score or 0)
+    most = max(map(merit, candidates))
+    widest = sorted((c for c in candidates if merit(c) == most), key=lambda c: c.run.tasks[task].score or 0)
     return widest[len(widest) // 2]
 
 
@@ -108,4 +120,5 @@ def _as_read(probe: Probe, readings: list[Reading], healthy: float | None) -> Pr
     first = readings[0]  # prefill, where the engine has it
     logprobs = [probe.logprobs[i] if i in first.unread else round(value, 6) for i, value in enumerate(first.logprobs)]
     read = {"logprobs": logprobs, "rivals": rivals, "rival_gaps": gaps}
-    return probe.model_copy(update=read if healthy is None else read | {"healthy": healthy})
+    # The old distance in log-odds would go on gating beside the given one.
+    return probe.model_copy(update=read if healthy is None else read | {"healthy": healthy, "healthy_odds": None})

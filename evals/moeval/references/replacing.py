@@ -16,6 +16,7 @@ from moeval.verdict.judge import incomparable, judge
 from moeval.verdict.results import CHECKS, Outcome, TaskResult
 
 P99_OVER_MEAN = 10  # about what bfloat16 shows; used only with a healthy distance given by the user
+LARGEST_HEALTHY_DISTANCE = 0.2  # nats; past it, the drift check would pass most faults
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,12 @@ class Options:
     probes: int | None = None
     healthy_distance: float | None = None
     dry_run: bool = False
+
+    def __post_init__(self) -> None:
+        if self.healthy_distance is not None and not self.healthy_distance <= LARGEST_HEALTHY_DISTANCE:
+            raise BadInput(
+                f"--healthy-distance is at most {LARGEST_HEALTHY_DISTANCE} nats; bfloat16 is often near 0.01"
+            )
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class Refreshed:
     objection: str | None  # why the row stays as it was, for want of a reason
     file: Path | None = None  # None until the row is written
     drift: Probes | None = None
+    taken_from: str | None = None  # the node id of the case, if a night's run was accepted
 
 
 def old_row(store: Store, key: Key) -> Reference | None:
@@ -48,8 +56,12 @@ def review(key: Key, measured: TaskRun, old: Reference | None, options: Options)
     against_old = _judge(measured, old)
     findings = filter(None, [against_old.score, against_old.paired, *against_old.drift])
     failed = against_old.outcome is Outcome.ERROR or any(finding.failed for finding in findings)
-    objects = failed and not (options.reason or "").strip()
-    objection = "it fails against the old row" if objects else None
+    objection = None
+    if not (options.reason or "").strip():
+        if failed:
+            objection = "it fails against the old row"
+        elif old and (dropped := _dropped(measured, old)) > 0:
+            objection = f"it lacks {dropped} of the old row's items"
     return Refreshed(key, measured, against_old, old.row.accuracy if old else None, objection)
 
 
@@ -78,6 +90,12 @@ def _record(store: Store, key: Key, fields: dict[str, Any], evidence: Evidence, 
         for orphan in set(folder.glob("*")) - before:
             orphan.unlink()
         raise
+
+
+def _dropped(measured: TaskRun, old: Reference) -> int:
+    if old.evidence is None:
+        return (old.row.num_samples or 0) - len(measured.items)
+    return len(old.evidence.by_id.keys() - {item.id for item in measured.items})
 
 
 def _judge(measured: TaskRun, old: Reference | None) -> TaskResult:

@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from moeval import yamlfile
 from moeval.errors import BadInput, EngineError
-from moeval.files import read_bytes, read_text, write_atomically
+from moeval.files import read_bytes, read_text, rewrite_text, write_atomically
 from moeval.references.editing import put_row
 from moeval.references.evidence import Evidence, Reference
 from moeval.references.rows import Key, parse_row
@@ -37,7 +37,9 @@ class Store:
         if not (found and with_evidence and origin and origin.evidence):
             return found
         path = self._inside(origin.evidence, found.location)
-        return replace(found, evidence=_read_evidence(path, origin.sha256, found.location), answers=_read_answers(path))
+        evidence = _read_evidence(path, origin.sha256, found.location)
+        _refuse_edited_row(found, evidence, key)
+        return replace(found, evidence=evidence, answers=_read_answers(path))
 
     def record(self, key: Key, fields: dict[str, Any], evidence: Evidence, answers: Mapping[str, str]) -> Path:
         """Add or replace the row for `key`, keeping comments, other rows and this row's own overrides."""
@@ -59,7 +61,7 @@ class Store:
                 row["moeval"]["drift_multiple"] = origin.drift_multiple
             replaced = self._inside(origin.evidence, old.location) if old and origin and origin.evidence else None
             text = put_row(text, key.model, index, row, str(self.file(key.task)))
-            write_atomically(self.file(key.task), text.encode())
+            rewrite_text(self.file(key.task), text, yamlfile.MAX_BYTES)
             if replaced and replaced.name not in text:
                 replaced.unlink(missing_ok=True)
                 _answers_file(replaced).unlink(missing_ok=True)
@@ -81,10 +83,15 @@ class Store:
         entries: Any = document.get(key.model) or []
         locations = [f"{path}:{entries.lc.item(index)[0] + 1}" for index in range(len(entries))]
         parsed = [parse_row(yamlfile.plain(entry), where) for entry, where in zip(entries, locations, strict=True)]
-        index = key.find([row for row, _ in parsed])
+        warnings = _earlier_listings(text, key.model, path)
+        rows = [row for row, _ in parsed]
+        index = key.find(rows)
         if index is None:
             return None, None
-        return index, Reference(parsed[index][0], locations[index], warnings=tuple(parsed[index][1]))
+        row, unknown_keys = parsed[index]
+        if unknown_keys and (rival := key.find(rows[index + 1 :])) is not None:  # such a key may name a precision
+            warnings.append(f"{locations[index + 1 + rival]} matches too, and is not used")
+        return index, Reference(row, locations[index], warnings=(*unknown_keys, *warnings))
 
     def _inside(self, relative: str, location: str) -> Path:
         path = self.folder / relative
@@ -99,6 +106,25 @@ def _refuse_stray_rows(document: Any, path: Path) -> None:
         if entries is not None and not isinstance(entries, list):
             line = document.lc.key(model)[0] + 1
             raise BadInput(f"{path}:{line}: expected a list of rows under {model!r}, each starting with '- '")
+
+
+def _earlier_listings(text: str, model: str, path: Path) -> list[str]:
+    """Warnings. TensorRT-LLM's files list some models twice; ours do only by mistake, as after a merge."""
+    earlier = yamlfile.overridden(text, model)
+    for line, rows in earlier:
+        if isinstance(rows, list) and any(isinstance(row, dict) and "moeval" in row for row in rows):
+            raise BadInput(f"{path}:{line}: {model!r} is listed again below, which hides these rows; join the two")
+    return [f"{path}:{line}: these rows are ignored, since {model!r} is listed again below" for line, _ in earlier]
+
+
+def _refuse_edited_row(reference: Reference, evidence: Evidence, key: Key) -> None:
+    accuracy, where = reference.row.accuracy, reference.location
+    if 0 < accuracy <= 1 and abs(accuracy - evidence.score) > 0.001:
+        raise BadInput(f"{where}: accuracy {accuracy} looks like a fraction; its evidence holds {evidence.score:.2f}")
+    recorded = evidence.engine.settings
+    for name in recorded.keys() & {"dtype", "quant_algo"}:
+        if recorded[name] not in ("auto", getattr(key.precision, name)):
+            raise BadInput(f"{where}: its evidence was recorded with {name} {recorded[name]}; remove the row")
 
 
 def _read_evidence(path: Path, sha256: str | None, location: str) -> Evidence:

@@ -41,6 +41,7 @@ class Call(Frozen):
     reused: bool = False
     # What `refresh --from` needs. `run` names a file under the night's `runs` folder.
     run: str | None = Field(None, pattern=r"^[0-9a-f]+\.json\.gz$")
+    references: str | None = None  # the folder, as seen from where pytest ran
     checkpoint_dtype: str
     extra_acc_spec: str | None = None
     probes: dict[str, str] = {}  # for each task, a digest of the probes that the run's readings are of

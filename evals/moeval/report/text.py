@@ -135,7 +135,10 @@ def _drift(finding: DriftFinding) -> Iterator[str]:
         return
     if finding.tail_probes:
         count = len(finding.tail_probes)
-        yield f"    {count} of {finding.probes} probes hold a token that moved over {finding.tail_limit:.1f} nats"
+        yield (
+            f"    {count} of {finding.probes} probes are ruined: a token moved over {finding.tail_limit:.1f} nats, "
+            "or all far more than healthy"
+        )
     for moved in finding.worst:
         before, token, *pick = moved.text or ["", str(moved.tokens[-1])]
         instead = f", picked {pick[0]!r}" if pick else ""

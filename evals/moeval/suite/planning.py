@@ -11,6 +11,7 @@ import pytest
 from moeval.case import Case
 from moeval.errors import BadInput, first_line
 from moeval.precision import Precision
+from moeval.suite import gpus
 from moeval.suite.base import RUNNER, is_case
 from moeval.suite.fixture import Gate
 from moeval.verdict.results import Outcome, Result, TaskResult
@@ -32,8 +33,8 @@ class Plan:
     unseen: list[Unseen] = field(default_factory=list)
 
 
-def plan(pytest_arguments: Sequence[str]) -> Plan:
-    planner, output = _Planner(), io.StringIO()
+def plan(pytest_arguments: Sequence[str], *, recording: bool = False) -> Plan:
+    planner, output = _Planner(recording), io.StringIO()
     with redirect_stdout(output), redirect_stderr(output):
         status = pytest.main(list(pytest_arguments), plugins=[planner])
     if planner.interrupted:
@@ -47,8 +48,9 @@ def plan(pytest_arguments: Sequence[str]) -> Plan:
 
 
 class _Planner:
-    def __init__(self) -> None:
+    def __init__(self, recording: bool) -> None:
         self.__name__ = RUNNER  # the name that pytest registers it under, so it takes the real runner's place
+        self._recording = recording
         self.plan = Plan()
         self.broken: str | None = None
         self.interrupted = False
@@ -82,6 +84,12 @@ class _Planner:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = filter(is_case, items)
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """Of a `gpu` marker, recording needs only the memory, which is the model's. The rest is the engine's."""
+        memory_gb = need.memory_gb if self._recording and (need := gpus.need_of(item)) else 0
+        if memory_gb and (lacking := gpus.Need(memory_gb=memory_gb).lacking(gpus.visible())):
+            pytest.skip(lacking)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(

@@ -57,6 +57,7 @@ def check(
         stamp=stamp,
         seconds=time.monotonic() - started,
         run=next(iter(packed), None),
+        references=str(case.references),
         checkpoint_dtype=checkpoint.dtype,
         extra_acc_spec=case.extra_acc_spec,
         probes=probes,

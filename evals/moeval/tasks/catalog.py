@@ -27,13 +27,20 @@ def load_leaves(task: Task, data: Path | None) -> dict[str, Any]:
         raise BadInput(f"no data folder {data}")
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     datasets.disable_progress_bars()
+    if task.include_path is not None and not task.include_path.is_dir():
+        raise BadInput(f"task {task.name!r}: include_path {task.include_path} is not a folder")
+    subjects = [file for file in sorted(_MMLU.glob("mmlu_*.yaml")) if task.name in ("mmlu", file.stem)]
+    if task.include_path is not None and (subjects or task.name in ("gsm8k", *canary_tasks.CONFIGS)):
+        # Under a built-in name, another task would be judged against the built-in one's rows.
+        taken = {task.name, *(file.stem for file in subjects)}.intersection(_index(task).all_tasks)
+        if taken:
+            raise BadInput(f"include_path {task.include_path} defines {min(taken)!r}, which is built in; rename it")
     if task.name in canary_tasks.CONFIGS:
         return {task.name: _build(canary_tasks.config(task.name), partial(canary_tasks.splits, task.name))}
     # lm-eval takes seconds to index all its tasks, so the two that matter most are read directly.
     if task.name == "gsm8k":
         config = load_yaml(_STOCK / "gsm8k" / "gsm8k.yaml")
         return {task.name: _build(config, partial(local.gsm8k, data) if data else None)}
-    subjects = [file for file in sorted(_MMLU.glob("mmlu_*.yaml")) if task.name in ("mmlu", file.stem)]
     if subjects:
         return {file.stem: _mmlu_subject(load_yaml(file), task, data) for file in subjects}
     return _from_index(task)
@@ -67,10 +74,12 @@ def _build(config: dict[str, Any], read: Callable[[], local.Splits] | None) -> A
         ) from None
 
 
+def _index(task: Task) -> Any:
+    return lm_eval.tasks.TaskManager(include_path=task.include_path, include_defaults=task.include_path is None)
+
+
 def _from_index(task: Task) -> dict[str, Any]:
-    if task.include_path is not None and not task.include_path.is_dir():
-        raise BadInput(f"task {task.name!r}: include_path {task.include_path} is not a folder")
-    index = lm_eval.tasks.TaskManager(include_path=task.include_path, include_defaults=task.include_path is None)
+    index = _index(task)
     if task.name not in index.all_tasks:
         raise BadInput(f"unknown task {task.name!r}{suggestion(task.name, [*index.all_tasks, *canary_tasks.CONFIGS])}")
     try:

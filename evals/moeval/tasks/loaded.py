@@ -23,7 +23,7 @@ from moeval.tasks.catalog import load_leaves
 from moeval.tasks.encoding import Encoder
 from moeval.tasks.spec import Protocol, Task
 
-MMLU_SAMPLES = 4096
+_DEFAULT_SAMPLES = {"mmlu": 4096, "gsm8k": 1319}
 _OUTPUT_TYPES = ("generate_until", "multiple_choice", "loglikelihood")
 
 
@@ -67,11 +67,16 @@ class LoadedTask:
             max_gen_toks=self._generation(first)["max_gen_toks"] if first.OUTPUT_TYPE == "generate_until" else None,
             think_end_token=task.think_end_token if first.OUTPUT_TYPE == "generate_until" else None,
             max_prompt_tokens=task.max_prompt_tokens,
-            metric=task.metric,
+            metric=None if all(map(self._scored_by_default, self.leaves.values())) else task.metric,
         )
 
+    @property
+    def default_samples(self) -> int:
+        """Stated where it is known, so that a short data file does not pass for the whole."""
+        return _DEFAULT_SAMPLES.get(self.name, sum(self.sizes.values()))
+
     def subset(self, count: int | None) -> list[str]:
-        count = count or (MMLU_SAMPLES if self.name == "mmlu" else sum(self.sizes.values()))
+        count = count or (self.default_samples if self.name == "mmlu" else sum(self.sizes.values()))
         rule = subsets.equal_per_leaf if self.task.protocol == "trtllm" else subsets.proportional
         return rule(self.sizes, count)
 
@@ -98,6 +103,11 @@ class LoadedTask:
 
     def stops(self, leaf: Any) -> tuple[str, ...]:
         return tuple(filter(None, self._generation(leaf)["until"]))
+
+    def _scored_by_default(self, leaf: Any) -> bool:
+        """Whether `metric` only spells out the default, and so must select the same row."""
+        first, filters = next(iter(leaf.aggregation())), [ensemble.name for ensemble in leaf._filters]
+        return self.task.metric in (first, ",".join([first, *filters]))
 
     def _refuse_unsupported(self, leaf: Any) -> None:
         where, metric = f"task {self.name!r}", self.metric_of(leaf)

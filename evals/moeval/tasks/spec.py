@@ -4,7 +4,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints, ValidationError, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    StringConstraints,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from moeval.errors import BadSetting
 from moeval.schema import Frozen, describe, key_of
@@ -12,6 +20,11 @@ from moeval.schema import Frozen, describe, key_of
 Style = Literal["lm-eval", "trtllm"]
 ItemId = Annotated[str, StringConstraints(pattern=r"^[^/\s]+/(0|[1-9]\d*)$")]
 _BUILT_IN = ("mmlu", "gsm8k", "canary_math", "canary_choice")
+
+
+def spelt_as_built_in(name: str) -> str:
+    """The name of a task or item. Only built-in ones ignore case: some of lm-eval's have capitals."""
+    return name.lower() if str(name).lower().startswith(_BUILT_IN) else name
 
 
 class Protocol(Frozen):
@@ -48,11 +61,28 @@ class Task(Frozen):
     include_path: Path | None = None
 
     def __init__(self, name: str, **settings: Any) -> None:
-        name = name.lower() if str(name).lower().startswith(_BUILT_IN) else name
+        name = spelt_as_built_in(name)
         try:
             super().__init__(name=name, **settings)  # type: ignore[call-arg]
         except ValidationError as error:
             raise BadSetting(f"task {name!r}: {describe(error, Task)}", key_of(error)) from None
+
+    @field_validator("protocol", mode="before")
+    @classmethod
+    def _ignores_case(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
+
+    @field_validator("items")
+    @classmethod
+    def _spelt_as_built_in(cls, items: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        return items and tuple(map(spelt_as_built_in, items))
+
+    @field_validator("samples", "num_fewshot", "max_gen_toks", "max_prompt_tokens", mode="before")
+    @classmethod
+    def _not_a_boolean(cls, value: Any) -> Any:
+        if isinstance(value, bool):
+            raise ValueError("expected a number, not true or false")
+        return value
 
     @model_validator(mode="after")
     def _consistent(self) -> "Task":

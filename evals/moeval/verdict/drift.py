@@ -21,6 +21,9 @@ POWER = 0.8
 TAIL_MULTIPLE = 30  # of the healthy 99th percentile
 TAIL_FLOOR = 1.0  # nats
 TAIL_PROBES = 2
+LONE_TOKEN_MULTIPLE = 5  # of the tail limit
+PROBE_MULTIPLE = 10  # of the healthy distance
+PROBE_FLOOR = 0.02  # nats a token
 LEAST_COMPARED = 0.75  # of the probes' tokens
 _TOKENS_SHOWN, _CONTEXT_SHOWN = 3, 8
 
@@ -66,11 +69,18 @@ def check_drift(stored: Probes, readings: Sequence[Reading], path: Path, multipl
     # The mean alone misses a fault that ruins one token in hundreds, or that picks wrongly from right values.
     limit = max(TAIL_MULTIPLE * stored.healthy_p99, TAIL_FLOOR)
     severities = [np.maximum(change, _rejections(*pair)) for change, pair in zip(changes, pairs, strict=True)]
-    tail = [probe.id for probe, severity in zip(stored.probes, severities, strict=True) if severity.max() > limit]
+    # Probes that move far more than the rest widen the mean's bound, so they are counted here too.
+    typical = fmean(probe.healthy for probe in stored.probes)
+    tail = [
+        probe.id
+        for probe, severity, distance in zip(stored.probes, severities, _distances(pairs, changes), strict=True)
+        if severity.max() > limit or distance > max(PROBE_MULTIPLE * max(probe.healthy, typical), PROBE_FLOOR)
+    ]
+    tail_failed = len(tail) >= TAIL_PROBES or max(map(np.max, severities)) > LONE_TOKEN_MULTIPLE * limit
 
     worst = sorted(range(len(pairs)), key=lambda index: -severities[index].max())[:_TOKENS_SHOWN]
     return DriftFinding(
-        failed=mean.lower_bound > multiple or len(tail) >= TAIL_PROBES,
+        failed=mean.lower_bound > multiple or tail_failed,
         path=path,
         probes=len(pairs),
         unread=sum(len(reading.unread) for _, reading in pairs),
@@ -83,6 +93,7 @@ def check_drift(stored: Probes, readings: Sequence[Reading], path: Path, multipl
         smallest_ratio=multiple * mean.margin,
         tail_limit=limit,
         tail_probes=tail,
+        tail_failed=tail_failed,
         worst=[_moved_token(*pairs[index], int(severities[index].argmax())) for index in worst],
     )
 
@@ -93,11 +104,15 @@ def _changes(probe: Probe, reading: Reading, scale: Callable[[Any], np.ndarray])
     return changes
 
 
+def _distances(pairs: list[tuple[Probe, Reading]], changes: list[np.ndarray]) -> np.ndarray:
+    compared = [len(reading.logprobs) - len(reading.unread) for _, reading in pairs]
+    return np.array([change.sum() for change in changes]) / compared
+
+
 def _mean(
     scale: Scale, pairs: list[tuple[Probe, Reading]], changes: list[np.ndarray], healthy: list[float], floor: float
 ) -> _Mean:
-    compared = np.array([len(reading.logprobs) - len(reading.unread) for _, reading in pairs])
-    distances = np.array([change.sum() for change in changes]) / compared
+    distances = _distances(pairs, changes)
     log_ratios = np.log(np.maximum(distances, floor) / np.maximum(healthy, floor))
     error = log_ratios.std(ddof=1) / math.sqrt(len(pairs))
     critical, detectable = _standard_errors(CONFIDENCE, len(pairs) - 1)

@@ -97,7 +97,7 @@ def _edit(reference: Reference) -> float:
     """How far the row's number has been moved from its evidence since it was recorded."""
     if reference.evidence is None:
         return 0.0
-    gap = reference.row.accuracy - 100 * fmean(item.score for item in reference.evidence.by_id.values())
+    gap = reference.row.accuracy - reference.evidence.score
     return gap if abs(gap) > 0.001 else 0.0
 
 
@@ -131,6 +131,8 @@ def _row_notes(reference: Reference) -> list[str]:
         notes.append(f"the row is a published number, not measured here, and gates the score only: {origin.citation}")
     elif origin.source == "self-recorded":
         notes.append("the row is self-recorded: it shows a change since then, not agreement with transformers")
+    if not reference.row.higher_is_better:
+        notes.append("the row says `higher_is_better: false`: a lower score passes, and a higher one fails")
     if reference.evidence and not reference.evidence.drift:
         notes.append("the row has no drift probes")
     if edit := _edit(reference):
@@ -148,7 +150,6 @@ def _drift_notes(findings: list[DriftFinding]) -> list[str]:
             notes.append(f"{finding.unread} probe tokens could not be compared in {finding.path}")
         if finding.tail_probes and not finding.failed:
             notes.append(
-                f"in {finding.path}, {finding.tail_probes[0]} holds a token that moved over {finding.tail_limit:.1f} "
-                "nats; a second such probe would fail the check"
+                f"in {finding.path}, {finding.tail_probes[0]} is ruined; a second such probe would fail the check"
             )
     return notes

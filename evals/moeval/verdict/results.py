@@ -79,7 +79,8 @@ class DriftFinding(Finding):
     multiple: float
     smallest_ratio: float
     tail_limit: float
-    tail_probes: list[str]
+    tail_probes: list[str]  # the ruined ones
+    tail_failed: bool = False
     worst: list[MovedToken]
 
 

@@ -49,8 +49,36 @@ def test_a_missing_reference_fails_unless_measuring_was_asked_for(moeval):
     other_protocol = [*MATH, "--samples", 2, "--set", "num_fewshot=0"]
     status, out, _ = moeval("check", *other_protocol)
     assert (status, "moeval refresh canary --task canary_math" in out) == (2, True)
+    near = "canary_math.yaml:2 differs only in protocol: num_fewshot is 1 there and 0 here"
+    assert near in " ".join(out.split())
     status, out, _ = moeval("check", *other_protocol, "--no-reference")
     assert (status, out.split()[0]) == (0, "MEASURED")
+    assert near in " ".join(out.split())
+
+
+@pytest.mark.parametrize("words", [["--set", "setup=sys:exit"], ["--engine", "sys:exit"]])
+def test_user_code_that_exits_is_an_error(moeval, words):
+    status, out, err = moeval("check", *MATH, "--samples", 1, "--checks", "score", *words)
+    assert (status, out, "called sys.exit" in err) == (3, "", True)
+
+
+@pytest.mark.parametrize(
+    ("file", "edit", "named"),
+    [
+        ("generation_config.json", lambda text: text[:20], "generation_config.json is truncated or corrupt"),
+        ("config.json", lambda text: json.dumps(json.loads(text) | {"hidden_size": "128"}), "hidden_size"),
+        ("config.json", lambda text: text.replace("bfloat16", "bf16"), "bf16"),
+        ("config.json", lambda text: text.replace("bfloat16", "float64"), "'float64' is not one of"),
+        ("tokenizer.json", lambda text: "{}", "truncated or corrupt"),
+        ("tokenizer.json", lambda text: text[:500], "truncated or corrupt"),
+    ],
+)
+def test_a_broken_checkpoint_file_gets_one_line_and_status_2(moeval, tmp_path, file, edit, named):
+    path = shutil.copytree(canary.CHECKPOINT, tmp_path / "model") / file
+    path.write_text(edit(path.read_text()))
+    status, out, err = moeval("run", *MATH, "--samples", 1, "--path", "model")
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert named in err
 
 
 def test_run_falls_back_and_records_both_names_while_check_refuses(moeval):
@@ -86,6 +114,10 @@ def test_a_prompt_over_the_context_is_an_error_unless_truncated_and_is_then_coun
         (["check", "canary", "--task", "canary_choice"], "canary_choice.yaml:2"),
         (["check", *MATH, "--path", "cut"], "model.safetensors is truncated or corrupt"),
         (["check", *MATH, "--path", "pickled"], "has no .safetensors file"),
+        (["check", *MATH, "--no-reference", "--references", "references/canary_math.yaml"], "is a file"),
+        (["check", *MATH, "--set", "samples=5"], "use --samples"),
+        (["check", *MATH, "--set", "include_path=nowhere"], "nowhere is not a folder"),
+        (["run", *MATH, "--out", "."], "is a folder"),
         (["refresh", *MATH, "--fault", "dead_expert"], "can never become a reference"),
     ],
 )

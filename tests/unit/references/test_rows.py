@@ -1,8 +1,15 @@
 """Reading references as TensorRT-LLM's users, and anyone else, write them."""
 
+import re
+import shutil
+from pathlib import Path
+
 import pytest
 
+from moeval import Stack, Task, canary, gate
+from moeval.case import Case
 from moeval.errors import BadInput
+from moeval.models import Model
 from moeval.tasks.spec import Protocol
 from moeval.verdict.judge import judge
 from moeval.verdict.results import Outcome
@@ -48,6 +55,37 @@ def test_tensorrt_llms_file_gives_its_thresholds(tmp_path):
     assert [judged(plain, correct).outcome for correct in (812, 811)] == [Outcome.PASS, Outcome.REGRESSION]
     assert store.find(key(quant_algo="NVFP4", kv_cache_quant_algo="FP8", spec_dec_algo="EAGLE3")).row.accuracy == 63.71
     assert store.find(key("org/other")).row.accuracy == 66, "PyYAML, and so TensorRT-LLM, keeps a model's last listing"
+
+
+def test_hidden_rows_and_a_reversed_gate_are_noted(tmp_path):
+    text = "org/model:\n- accuracy: 1.5\n"
+    text += "org/model:\n- {accuracy: 60, bits: 8, higher_is_better: false}\n- accuracy: 90\n"
+    notes = "\n".join(judged(store_with(tmp_path, text).find(key())).notes)
+    for expected in (":1: these rows are ignored", ":5 matches too", "a lower score passes"):
+        assert expected in notes
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda text: text + "org/model:\n  - accuracy: 5\n", "task.yaml:1: 'org/model' is listed again below"),
+        (lambda text: re.sub(r"accuracy: .*", "accuracy: 0.9", text), "0.9 looks like a fraction"),
+    ],
+)
+def test_an_edit_that_would_loosen_a_recorded_row_is_refused(tmp_path, edit, message):
+    store = store_with(tmp_path, "")
+    record(store, key())
+    store.file("task").write_text(edit(store.file("task").read_text()))
+    with pytest.raises(BadInput, match=message):
+        store.find(key())
+
+
+def test_evidence_cannot_be_relabelled_as_another_precision(tmp_path):
+    shutil.copytree(Path(canary.__file__).parent / "references", tmp_path, dirs_exist_ok=True)
+    file = tmp_path / "canary_math.yaml"
+    file.write_text(file.read_text().replace("dtype: bfloat16", "dtype: float16"))
+    with pytest.raises(BadInput, match="recorded with dtype bfloat16"):
+        gate.check(Case(Model(name="canary"), Stack(dtype="float16"), (Task("canary_math"),), references=tmp_path))
 
 
 def test_an_unknown_key_is_a_note_and_accuracy_0_gates_nothing(tmp_path):

@@ -71,6 +71,18 @@ def test_a_first_row_joins_what_is_there(tmp_path, text):
     assert set(text.lstrip("\ufeff").splitlines()) <= set(store.file("task").read_text().splitlines())
 
 
+@pytest.mark.parametrize(("mark", "end"), [("", "\r\n"), ("\ufeff", "\n")])
+def test_a_file_keeps_its_bom_and_its_line_ends_and_a_link_stays_a_link(tmp_path, mark, end):
+    plain, linked, kept = store_with(tmp_path, BEFORE), Store(tmp_path / "linked"), tmp_path / "kept.yaml"
+    kept.write_bytes((mark + BEFORE.replace("\n", end)).encode())
+    linked.folder.mkdir()
+    linked.file("task").symlink_to("../kept.yaml")
+    for store in (plain, linked):
+        record(store, key())
+    assert linked.file("task").is_symlink()
+    assert kept.read_bytes() == (mark + plain.file("task").read_text().replace("\n", end)).encode()
+
+
 @pytest.mark.parametrize(
     "text", ["a: &rows\n  - accuracy: 9\norg/model: *rows\n", "org/model:\n  - &r\n    accuracy: 9\nb:\n  - *r\n"]
 )
@@ -89,15 +101,13 @@ def test_writers_at_once_lose_no_row(tmp_path):
 
 
 def test_a_failed_write_leaves_the_old_row_whole(tmp_path, monkeypatch):
-    store, write = Store(tmp_path), storing.write_atomically
+    store = Store(tmp_path)
     old = record(store, key())
 
-    def disk_full(path, content):
-        if path.suffix == ".yaml":
-            raise BadInput("no space left")
-        write(path, content)
+    def disk_full(*_):
+        raise BadInput("no space left")
 
-    monkeypatch.setattr(storing, "write_atomically", disk_full)
+    monkeypatch.setattr(storing, "rewrite_text", disk_full)
     with pytest.raises(BadInput):
         record(store, key(), [1.0])
     assert store.find(key()).evidence.items == old.items

@@ -17,7 +17,8 @@ def repository(tmp_path, monkeypatch):
     )
     (tmp_path / "references").mkdir()
     yield tmp_path
-    sys.modules.pop("test_suite", None)
+    for name in ("test_suite", "test_other"):
+        sys.modules.pop(name, None)
 
 
 @pytest.fixture

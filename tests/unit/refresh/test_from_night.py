@@ -7,6 +7,7 @@ import pytest
 from moeval import Transformers
 from moeval.engines.trusted.session import TrustedSession
 from moeval.errors import BadInput
+from moeval.references.evidence import Evidence
 from moeval.report.nights import Session, find_nights
 from moeval.yamlfile import read_yaml
 
@@ -48,6 +49,8 @@ def test_a_changed_night_becomes_the_reference_only_with_a_reason(repository, re
     file = repository / "references" / "canary_choice.yaml"
     refresh(*ROW)
     trusted = file.read_text()
+    fewer = refresh(*ROW, "--samples", "4")
+    assert (fewer.exit_code, "it lacks 12 of the old row's items" in fewer.output) == (1, True)
     assert night("narrow", "-k", "narrow") == ["PASS"]
     with shifted():
         assert night("changed") == ["REGRESSION"] * 2
@@ -58,6 +61,7 @@ def test_a_changed_night_becomes_the_reference_only_with_a_reason(repository, re
         assert (shrinking.exit_code, failing.exit_code) == (1, 1)
         assert "it lacks 8 of the old row's items" in shrinking.output
         assert "it fails against the old row" in failing.output
+        assert "taken from test_suite.py::TestCanary::test_wide" in failing.output
         assert refresh("--from", "results", "--reason", "new kernel", "--dry-run").exit_code == 0
         assert file.read_text() == trusted
         assert refresh("--from", "results", "--reason", "new kernel").exit_code == 0
@@ -83,3 +87,40 @@ def test_a_first_reference_comes_from_a_measured_night_but_never_from_a_fault(re
     monkeypatch.setattr(Session, "run", lambda self, name: read(self, name).model_copy(update={"fault": "dead_expert"}))
     with pytest.raises(BadInput, match="holds no run that can become a reference"):
         refresh("--from", "results", "--reason", "even so")
+
+
+def test_a_passing_case_is_taken_into_its_suites_own_folder_with_the_given_distance(repository, refresh, monkeypatch):
+    def probes():
+        [file] = repository.glob("own/evidence/*/*[0-9a-f].json")
+        return Evidence.model_validate_json(file.read_bytes()).drift.probes
+
+    (repository / "test_suite.py").write_text(SUITE.replace('"canary"', '"canary"; references = "own"'))
+    refresh(*ROW, "--references", "own")
+    assert None not in {probe.healthy_odds for probe in probes()}
+    night("mixed", "-k", "narrow")
+    with shifted():
+        assert night("mixed", "-k", "wide") == ["PASS", "REGRESSION"]
+
+    taken = refresh("--from", "results", "--reason", "fewer", "--healthy-distance", "0.05").output
+    assert "taken from test_suite.py::TestCanary::test_narrow" in taken
+    assert "recorded in own/canary_choice.yaml" in taken
+    assert {(probe.healthy, probe.healthy_odds) for probe in probes()} == {(0.05, None)}
+    with pytest.raises(BadInput, match=r"at most 0\.2 nats"):
+        refresh("--from", "results", "--healthy-distance", "5")
+
+    monkeypatch.chdir("results")
+    with pytest.raises(BadInput, match="read own, which is not here"):
+        refresh("--from", ".")
+    assert refresh("--from", ".", "--references", "../own", "--dry-run").exit_code == 0
+    monkeypatch.chdir(repository)
+    (repository / "test_other.py").write_text(SUITE)
+    night("mixed", "test_other.py", "-k", "narrow", "--moeval-no-reference")
+    with pytest.raises(BadInput, match="read own, references; --references cannot stand for all"):
+        refresh("--from", "results", "--references", "own")
+
+
+def test_a_row_without_evidence_does_not_shrink_without_a_reason(repository, refresh):
+    (repository / "references/canary_choice.yaml").write_text(
+        "canary:\n- {accuracy: 50, dtype: float32, num_samples: 20}"
+    )
+    assert "it lacks 4 of the old row's items" in refresh(*ROW).output

@@ -89,6 +89,7 @@ def test_keys_whose_meaning_depends_on_their_value():
             {"tp_size": 4, "moe_tp_size": 2, "moe_ep_size": 2},
         ),
         ("moe_config: {}\nmodel_kwargs:\n", {}),
+        ("# dtype: bf16\n", {}),
     ],
 )
 def test_backend_layout_and_empty_sections_are_honoured(load, text, expected):
@@ -122,6 +123,7 @@ def test_a_file_as_people_save_it(load):
         ("cuda_graph_config:\n  batch_sizes: [1, 0]", ":3: .*greater than 0"),
         ("moe_backend: a\nmoe_config: {backend: b}", ":3: .*both set moe_backend"),
         ("num_fewshot: many", ":2: .*'many'"),
+        ("num_fewshot: true", ":2: .*expected a number"),
         ("num_fewshots: 3", ":2: .*did you mean 'num_fewshot'"),
         ("dtype: int4", ":2: .*'int4' is not one of"),
         ("dtype: bf16\ndtype: fp32", ":3: .*duplicate key"),
@@ -143,3 +145,17 @@ def test_assignments_are_yaml_values():
     assert given == {"a": {"b": [1, 2], "c": True}, "d": "x: y", "e": None}
     with pytest.raises(BadInput, match="not a YAML value"):
         settings.from_assignments(["a=[1"])
+
+
+def test_an_assignment_is_never_cut_at_a_hash():
+    assert settings.from_assignments(['a="End with #### 7"', "b=C#"]) == {"a": "End with #### 7", "b": "C#"}
+    for text in ("End with #### 7", "#### 7"):
+        with pytest.raises(BadInput, match="double quotes"):
+            settings.from_assignments([f"a={text}"])
+
+
+def test_names_ignore_case():
+    case = build_case("canary", items="Canary_Math/1,canary_math/2", assignments=["protocol=TRTLLM", "device=CPU"])
+    [task] = case.tasks
+    assert (task.name, task.items, task.protocol) == ("canary_math", ("canary_math/1", "canary_math/2"), "trtllm")
+    assert case.engine.settings == {"device": "cpu"}

@@ -19,6 +19,7 @@ SAVED_AS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank lines": lambda text: f"\n{text}\n \n".encode(),
+    "trailing commas": lambda text: text.replace(",B\n", ",B,,\n").encode(),
     "no final newline": lambda text: text.rstrip().encode(),
 }
 
@@ -72,11 +73,42 @@ def test_a_download_of_the_hubs_parquet_files_reads_alike(tmp_path):
         ("mmlu/test/anatomy_test.csv", b"question,A,B,C,D,answer\n", r"anatomy_test\.csv:1: expected"),
         ("mmlu/test/anatomy_test.csv", b'"' + b"x" * 200_000, r"anatomy_test\.csv:1: "),
         ("mmlu/test/anatomy_test.csv", CSV.encode("cp1252"), "not UTF-8"),
+        ("mmlu/test/anatomy_test.csv", b",,,,,\n", "is empty"),
+        ("mmlu/test/anatomy_test.csv", b'q, "a, b",c,d,A\n', r"csv:1: remove the spaces"),
+        ("mmlu/test/anatomy_test.csv", b"q, a, b, c, d, A\n", r"csv:1: remove the spaces"),
+        ("mmlu/test/anatomy_test.csv", b"q,a,b,c,d,A,B\n", r"csv:1: expected"),
     ],
-    ids=["cut short", "empty", "semicolons", "header", "open quote", "cp1252"],
+    ids=[
+        "cut short",
+        "empty",
+        "semicolons",
+        "header",
+        "open quote",
+        "cp1252",
+        "commas",
+        "spaced quote",
+        "spaced",
+        "seven cells",
+    ],
 )
 def test_a_broken_file_is_named_with_its_line(tmp_path, file, content, message):
     write(authors_layout(tmp_path) / file, content)
+    with pytest.raises(BadInput, match=message):
+        assert_whole(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "rows", "message"),
+    [
+        ("mmlu/anatomy/test-00000-of-00001", [*CHOICES, CHOICES[0] | {"answer": None}], "row 5 lacks"),
+        ("mmlu/anatomy/test-00000-of-00001", [CHOICES[0] | {"answer": -1}], "row 0 lacks"),
+        ("gsm8k/main/test-00000-of-00001", [QUESTIONS[0] | {"answer": None}], "row 0 lacks"),
+        ("gsm8k/main/test-00000-of-00002", QUESTIONS, "one of 2 test files, and its folder holds 1"),
+    ],
+)
+def test_parquet_without_an_answer_or_a_shard_is_refused(tmp_path, file, rows, message):
+    write(path := authors_layout(tmp_path) / f"{file}.parquet", b"")
+    parquet.write_table(pa.Table.from_pylist(rows), path)
     with pytest.raises(BadInput, match=message):
         assert_whole(tmp_path)
 

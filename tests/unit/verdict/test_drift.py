@@ -44,6 +44,29 @@ def test_two_probes_with_a_ruined_token_fail_though_the_mean_does_not(p99, limit
     assert not with_ruined([3, 3], 1.01 * limit).failed
 
 
+@pytest.mark.parametrize("count", [2, 5, 12])
+def test_a_few_probes_that_are_wrong_throughout_fail_though_they_widen_the_bound(count):
+    changes = moved()
+    changes[:count] *= 30
+    finding = check(changes)
+    assert (finding.failed, len(finding.tail_probes), finding.lower_bound < 1.5) == (True, count, True)
+    assert changes.max() < finding.tail_limit
+
+
+def test_probes_that_are_noisy_when_healthy_are_not_ruined_by_that_noise():
+    noisy = [p.model_copy(update={"healthy": p.healthy * 30}) for p in STORED.probes[:2]]
+    changes = moved()
+    changes[:2] *= 30
+    assert not check(changes, STORED.model_copy(update={"probes": noisy + STORED.probes[2:]})).tail_probes
+
+
+@pytest.mark.parametrize(("size", "failed"), [(4.9, False), (5.1, True)])
+def test_one_token_far_past_the_tail_limit_fails_alone(size, failed):
+    changes = moved()
+    changes[7, 3] = size
+    assert check(changes, probes(p99=0.001)).failed is failed
+
+
 @pytest.mark.parametrize(("pick", "failed"), [(RIVAL, False), (UNKNOWN, False), (FAR_RIVAL, True), (12345, True)])
 def test_a_pick_that_the_reference_rejects_is_drift_even_with_right_values(pick, failed):
     picks = np.full((32, 64), PICK)
