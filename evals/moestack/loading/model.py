@@ -18,6 +18,7 @@ from moestack.moe.weights import ExpertWeights, Projection
 from moestack.runtime import attention, memory
 from moestack.runtime.context import Context
 from moestack.transforms.fuse_moe import shard_of, stack_experts
+from moestack.twins.products import Linear
 
 _RANDOM_DEVIATION = 0.02
 
@@ -70,6 +71,9 @@ def load_model(folder: Path | None, text_config: Any, config: StackConfig, conte
         model.set_submodule(
             name, FusedMoE(ExpertWeights(*projections, activation), shard.experts.start, backend, context)
         )
+    for module in model.modules():
+        if type(module) is torch.nn.Linear and context.device.type == "cpu":
+            module.__class__ = Linear
     return model.eval()
 
 

@@ -3,10 +3,10 @@
 import itertools
 
 import torch
-from torch.nn import functional
 
 from moestack.moe.weights import Activation, Projection
 from moestack.twins.fp8 import dequantize
+from moestack.twins.products import linear
 
 
 def project(inputs: torch.Tensor, projection: Projection, expert: int) -> torch.Tensor:
@@ -15,7 +15,7 @@ def project(inputs: torch.Tensor, projection: Projection, expert: int) -> torch.
         scales = projection.scale[expert]
         weight = torch.cat([dequantize(*part) for part in zip(weight.chunk(len(scales)), scales, strict=True)])
     bias = None if projection.bias is None else projection.bias[expert].to(weight.dtype)
-    return functional.linear(inputs, weight, bias)
+    return linear(inputs, weight, bias)
 
 
 def group_by_expert(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -9,6 +9,7 @@ import torch
 from transformers import DynamicCache
 
 from moeval.engines.protocol import Tokens
+from moeval.engines.trusted import widening
 
 # Given a row of the batch and its next-token log-probabilities, returns the token to feed, or None to end the row.
 Step = Callable[[int, torch.Tensor], int | None]
@@ -17,7 +18,8 @@ Step = Callable[[int, torch.Tensor], int | None]
 def _call(model: Any, tokens: torch.Tensor, cache: Any, **inputs: Any) -> torch.Tensor:
     # transformers renamed this argument within the versions that we support.
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    return model(input_ids=tokens, use_cache=cache is not None, **{name: cache}, **inputs).logits
+    with widening.for_prefill(tokens):
+        return model(input_ids=tokens, use_cache=cache is not None, **{name: cache}, **inputs).logits
 
 
 def prefix_cache(model: Any, prefix: Tokens) -> Any:

@@ -1,0 +1,28 @@
+"""Matrix products. On a CPU without bfloat16 instructions, large ones are widened to float32 and rounded once."""
+
+import torch
+from torch.nn import functional
+
+_WORTH_WIDENING = 16  # rows for each matrix of weights
+
+
+def _slow(inputs: torch.Tensor, matrices: int = 1) -> bool:
+    emulated = inputs.is_cpu and inputs.dtype == torch.bfloat16 and not torch.cpu._is_avx512_bf16_supported()
+    return emulated and inputs.shape[:-1].numel() >= _WORTH_WIDENING * matrices
+
+
+def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if _slow(inputs):
+        return functional.linear(inputs.float(), weight.float(), None if bias is None else bias.float()).bfloat16()
+    return functional.linear(inputs, weight, bias)
+
+
+def grouped_linear(inputs: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    if _slow(inputs, len(weights)):
+        return functional.grouped_mm(inputs.float(), weights.float().mT, offs=ends).bfloat16()
+    return functional.grouped_mm(inputs, weights.mT, offs=ends)
+
+
+class Linear(torch.nn.Linear):
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return linear(inputs, self.weight, self.bias)
