@@ -68,7 +68,7 @@ def test_a_first_row_joins_what_is_there(tmp_path, text):
     store = store_with(tmp_path, text)
     record(store, key())
     assert store.find(key()).row.accuracy == 50
-    assert set(text.lstrip("\ufeff").splitlines()) <= set(store.file("task").read_text().splitlines())
+    assert set(text.lstrip("\ufeff").splitlines()) <= set(store.file("task").read_text("utf-8-sig").splitlines())
 
 
 @pytest.mark.parametrize(("mark", "end"), [("", "\r\n"), ("\ufeff", "\n")])

@@ -58,7 +58,7 @@ def test_missing_readings_are_an_error_unless_drift_is_left_out(incomplete):
 
 def test_what_a_pass_did_not_cover_is_said():
     one_ruined = moved()
-    one_ruined[4] = 20
+    one_ruined[4] = 2
     result = judge(task_run(items(SCORES), readings(one_ruined, ["decode"])), FULL)
     assert ["not checked in prefill" in result.notes[0], "task/4 is ruined" in result.notes[1]] == [True, True]
 
