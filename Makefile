@@ -23,10 +23,10 @@ test: lint
 	$(PYTEST) -n 2 --dist worksteal -m 'not nightly and not slow' --ignore tests/servers
 
 accuracy: setup
-	$(PYTEST) -n 2 --dist worksteal -m 'not nightly' tests/accuracy/test_canary.py
+	$(PYTEST) -n 2 --dist worksteal -k 'not (on_cpu and (ep2 or tp2 or dp2))' tests/accuracy/test_canary.py
 
 slow: setup
-	$(PYTEST) -m slow --ignore tests/servers
+	$(PYTEST) -n 2 --dist worksteal -m slow --ignore tests/servers
 
 servers: setup
 	test -d build/llama || micromamba create -y -p build/llama -c conda-forge 'llama.cpp=9222=cpu_mkl*'

@@ -41,18 +41,15 @@ def caught_by(row: dict[str, Any]) -> str:
 
 
 def detection_tables() -> None:
-    canary, granite = load("detection_canary"), load("detection_granite")
+    canary = load("detection_canary")
     again = {row["name"]: row for row in load("detection_float32")}
-    summary = []
-    for model, rows, gates in (("canary", canary, GATES), ("Granite", granite, GATES[:1])):
-        faults = [row for row in rows if row["faulty"]]
-        groups = {
-            "faults": faults,
-            "faults, reporting half": [row for row in faults if row["half"] == "reporting"],
-            "healthy": [row for row in rows if not row["faulty"]],
-        }
-        for label, group in groups.items():
-            summary.append([f"{model}, {label}", *(alarms(group, gate) if gate in gates else "" for gate in GATES)])
+    faulty = [row for row in canary if row["faulty"]]
+    groups = {
+        "faults": faulty,
+        "faults, reporting half": [row for row in faulty if row["half"] == "reporting"],
+        "healthy configurations": [row for row in canary if not row["faulty"]],
+    }
+    summary = ([label, *(alarms(group, gate) for gate in GATES)] for label, group in groups.items())
     put_table("detection.md", ["alarms", *GATES], summary)
 
     def described(row: dict[str, Any]) -> list[object]:
@@ -71,25 +68,11 @@ def detection_tables() -> None:
         ]
 
     order = list(CATALOG)
-    faults = sorted((r for r in canary if r["faulty"]), key=lambda row: order.index(row["name"].partition("=")[0]))
+    faults = sorted(faulty, key=lambda row: order.index(row["name"].partition("=")[0]))
     put_table(
         "detection.md",
         ["fault", "what it does", "points lost", "drift ratio", "moeval", "peers"],
         map(described, faults),
-    )
-    put_table(
-        "detection.md",
-        ["on Granite", "drift ratio", "its lower bound", "worst token, nats", "outcome"],
-        (
-            [
-                f"`{r['name']}`" if r["faulty"] else f"healthy: {r['name']}",
-                r["ratio"],
-                r["lower_bound"],
-                r["worst_token"],
-                caught_by(r) if r["faulty"] or r["alarms"] else "passed",
-            ]
-            for r in granite
-        ),
     )
 
 

@@ -6,6 +6,7 @@ import datasets
 import lm_eval
 import pytest
 from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
 
 from moeval import Stack, gate
 from moeval.case import Case
@@ -31,8 +32,11 @@ def samples(model, task, wanted, load_dataset, **options):
     """lm-eval's logged samples, by item id."""
     stock = OnlySome(str(Checkpoint(Model(name=model)).folder), dtype="float32", device="cpu", batch_size=1)
     stock.wanted = frozenset(wanted)
+    manager = TaskManager(include_defaults=isinstance(task, str))  # indexing them all takes long
     with mock.patch.object(datasets, "load_dataset", load_dataset):
-        logged = lm_eval.simple_evaluate(stock, tasks=[task], bootstrap_iters=0, **options)["samples"]
+        logged = lm_eval.simple_evaluate(stock, tasks=[task], task_manager=manager, bootstrap_iters=0, **options)[
+            "samples"
+        ]
     return {f"{leaf}/{sample['doc_id']}": sample for leaf, rows in logged.items() for sample in rows}
 
 

@@ -31,6 +31,8 @@ jobs:
         if: ${{ !cancelled() }}
         env:
           PYTEST_ADDOPTS: --moeval-out=results
+      - run: make slow
+        if: ${{ !cancelled() }}
       - name: Summarise the accuracy cases
         if: ${{ !cancelled() && hashFiles('results/*/*/session.json') != '' }}
         run: |

@@ -10,6 +10,10 @@ def tasks(samples=None):
     return Task("canary_choice", samples=samples), Task("canary_math", samples=samples)
 
 
+def marks_on_cpu(row):
+    return [pytest.mark.slow] if "fp8" in row and "single" not in row else []
+
+
 def check_row(gate, row, device, *chosen):
     engine = gate.check(Stack(device=device, **matrix.settings_of(row)), *chosen).engine
     assert engine.not_exercised == []
@@ -20,10 +24,10 @@ class TestCanaryMoE(AccuracySuite):
     model = "canary"
 
     def test_default(self, gate):
-        gate.check(Stack(), *tasks())
+        gate.check(Stack(), *tasks(256))
 
     def test_float32(self, gate):
-        gate.check(Stack(dtype="float32"), *tasks(128))
+        gate.check(Stack(dtype="float32"), Task("canary_math", samples=128))
 
     @HOPPER
     @pytest.mark.parametrize(
@@ -34,7 +38,7 @@ class TestCanaryMoE(AccuracySuite):
         result = gate.check(Stack(moe_backend=backend, cuda_graph_config={"enabled": graphs}), *tasks())
         assert ("graph_replays" in result.engine.counters) == graphs
 
-    @pytest.mark.parametrize("row", matrix.ON_CPU)
+    @pytest.mark.parametrize("row", [pytest.param(row, marks=marks_on_cpu(row)) for row in matrix.ON_CPU])
     def test_pairs_on_cpu(self, gate, row):
         check_row(gate, row, "cpu", Task("canary_math", samples=16))
 

@@ -26,7 +26,9 @@ def test_from_a_wheel_the_demo_runs_offline_and_the_suite_that_init_writes_passe
 
     environment |= {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     assert run(home / "bin/python", "-c", "import moeval; print(moeval.__file__)").startswith(str(packages))
-    assert "The drift check did not." in run(home / "bin/moeval", "demo")
+    healthy, faulty = run(home / "bin/moeval", "demo").split("REGRESSION  canary")
+    assert "PASS  canary" in healthy
+    assert all(words in faulty for words in ("score    ok", "decode   FAIL", "The drift check did not."))
     run(home / "bin/moeval", "init")
     assert "2 PASS" in run(home / "bin/python", "-m", "pytest", "--moeval-out=results")
     run(home / "bin/moeval", "report", "results")

@@ -27,15 +27,6 @@ def moeval(capsys, monkeypatch, tmp_path):
     return run
 
 
-def test_the_demo_shows_a_fault_that_the_score_passes(moeval):
-    shutil.rmtree("references")
-    status, out, _ = moeval("demo")
-    healthy, faulty = out.split("REGRESSION  canary")
-    assert (status, "PASS  canary" in healthy) == (0, True)
-    assert "score    ok" in faulty
-    assert "decode   FAIL" in faulty
-
-
 def test_a_failure_gives_its_figures_and_a_command_that_reruns_the_lost_items(moeval):
     status, out, _ = moeval("check", *MATH, "--samples", 64, "--fault", "shared_lost")
     assert status == 1

@@ -196,7 +196,7 @@ def test_what_lm_eval_itself_logs_reads_as_our_run(tmp_path):
 
     from moeval import Task, Transformers, canary, gate
     from moeval.tasks.catalog import load_leaves
-    from unit.engines.cases import case
+    from unit.engines.cases import UNUSED, case
 
     name = "canary_choice"
     model = HFLM(str(canary.CHECKPOINT), dtype="float32", device="cpu", batch_size=8)
@@ -204,7 +204,7 @@ def test_what_lm_eval_itself_logs_reads_as_our_run(tmp_path):
     tracker = EvaluationTracker(output_path=str(tmp_path / "logs" / "results.json"))
     tracker.date_id = DATE
     tracker.save_results_samples(name, results["samples"][name])
-    ours = gate.run(case(Transformers(dtype="float32"), None, Task(name, items=[f"{name}/{n}" for n in range(32)])))
+    ours = gate.run(case(Transformers(dtype="float32"), UNUSED, Task(name, items=[f"{name}/{n}" for n in range(32)])))
     theirs = sides.read_side(tmp_path / "logs", None)
     logged, measured = ({i.id: (i.prompt_hash, i.score) for i in side.tasks[name].items} for side in (theirs, ours))
     assert logged == measured

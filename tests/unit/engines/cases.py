@@ -8,9 +8,10 @@ from moeval.case import Case
 from moeval.models import Checkpoint, Model
 
 MODEL = Model(name=canary.NAME)
+UNUSED = Path("none")  # a references folder, for a run that reads none
 
 
-def case(engine, references=Path("none"), *tasks, **fields):
+def case(engine, references=UNUSED, *tasks, **fields):
     tasks = tasks or (Task("canary_choice", samples=8),)
     return Case(model=MODEL, engine=engine, tasks=tasks, references=references, **fields)
 

@@ -12,7 +12,7 @@ from moeval.errors import BadInput, EngineError, Unavailable
 from moeval.references import probes
 from moeval.references.refresh import Options, refresh
 from moeval.verdict.results import Outcome
-from unit.engines.cases import answer, case, checkpoint
+from unit.engines.cases import UNUSED, answer, case, checkpoint
 
 CHOICE, MATH = Task("canary_choice", samples=16, num_fewshot=0), Task("canary_math", samples=6, max_gen_toks=12)
 FLOAT32 = {"dtype": "float32"}
@@ -68,7 +68,7 @@ def test_hf_with_one_expert_too_few_fails(references, tmp_path):
 
 def test_hf_generates_what_the_trusted_engine_does():
     engines = (Transformers(**FLOAT32), LmEval("hf", batch_size=6, **FLOAT32))
-    ours, theirs = (gate.run(case(engine, None, MATH)).tasks[MATH.name].items for engine in engines)
+    ours, theirs = (gate.run(case(engine, UNUSED, MATH)).tasks[MATH.name].items for engine in engines)
     assert theirs == ours
     assert {item.finish_reason for item in theirs} == {"length"}
 
@@ -88,10 +88,10 @@ def test_a_prompt_that_lm_eval_would_change_or_cut_is_refused():
 
 def test_a_class_that_takes_only_text_runs_what_it_can(references):
     engine = LmEval("text-only-for-tests", **FLOAT32)
-    [task] = gate.run(case(engine, None, CHOICE)).tasks.values()
+    [task] = gate.run(case(engine, UNUSED, CHOICE)).tasks.values()
     assert {tuple(item.choices) for item in task.items} == {(-2, -2, -1, -2)}
     with pytest.raises(EngineError, match="cannot generate text"):
-        gate.run(case(engine, None, MATH))
+        gate.run(case(engine, UNUSED, MATH))
     with pytest.raises(EngineError, match="drift probes"):
         gate.check(case(engine, references, CHOICE))
 

@@ -7,7 +7,7 @@ import pytest
 from moeval import Engine, EngineReport, Reply, Task, gate
 from moeval.errors import EngineError
 from moeval.tasks.loaded import LoadedTask
-from unit.engines.cases import case, checkpoint
+from unit.engines.cases import UNUSED, case, checkpoint
 
 
 class Scripted(Engine):
@@ -39,7 +39,7 @@ def gold():
 
 def item(says, as_text, ends="length", marker="</think>"):
     task = Task("canary_math", items=["canary_math/0"], think_end_token=marker)
-    run = gate.run(case(Scripted(says=says, as_text=as_text, ends=ends), None, task)).tasks[task.name]
+    run = gate.run(case(Scripted(says=says, as_text=as_text, ends=ends), UNUSED, task)).tasks[task.name]
     assert run.protocol.think_end_token == marker
     return run.items[0]
 

@@ -13,7 +13,7 @@ from moeval.references import probes
 from moeval.references.refresh import Options, refresh
 from moeval.report import commands
 from moeval.verdict.results import Outcome
-from unit.engines.cases import case
+from unit.engines.cases import UNUSED, case
 from unit.engines.fake_server import Fake, listening
 from unit.engines.toy import Toy
 
@@ -103,7 +103,7 @@ def test_a_server_without_log_probabilities_errs_unless_drift_is_left_out(refere
 
 
 def test_generated_text_and_cut_offs_match_an_engine_that_gives_tokens(serve):
-    ours, theirs = (gate.run(case(engine, None, MATH)).tasks[MATH.name] for engine in (Toy(), serve("vllm")))
+    ours, theirs = (gate.run(case(engine, UNUSED, MATH)).tasks[MATH.name] for engine in (Toy(), serve("vllm")))
     assert theirs.items == ours.items
     assert {item.finish_reason for item in ours.items} == {"stop", "length"}
 
@@ -113,7 +113,7 @@ def test_declared_precision_selects_the_row_and_is_recorded(references, serve):
     result = gate.check(case(engine, references, SHORT))
     assert result.exit_status == 2
     assert "--engine server" in result.next_commands[0], "transformers could never record this row"
-    run = gate.run(case(engine, None, SHORT))
+    run = gate.run(case(engine, UNUSED, SHORT))
     assert str(run.precision) == "bfloat16 + NVFP4 + FP8"
     assert (run.engine.settings["precision"], run.provenance.weights) == ("declared", "unseen")
 

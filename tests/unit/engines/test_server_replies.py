@@ -9,7 +9,7 @@ from moeval import Generate, Score, Server, Task, gate
 from moeval.engines.server import transport
 from moeval.errors import BadInput, EngineError
 from unit.engines import toy
-from unit.engines.cases import answer, case, checkpoint
+from unit.engines.cases import UNUSED, answer, case, checkpoint
 from unit.engines.fake_server import Fake, listening
 
 PROMPT = tuple(range(40, 80))
@@ -54,7 +54,7 @@ def test_an_item_with_no_listed_letter_scores_nothing_and_is_cut_off():
             entry |= entry["top_logprobs"][0] if entry["top_logprobs"] else {}
 
     with listening(Fake("llama", tamper=list_no_letter)) as url:
-        [task] = gate.run(case(Server(url=url), None, Task("canary_choice", samples=32))).tasks.values()
+        [task] = gate.run(case(Server(url=url), UNUSED, Task("canary_choice", samples=32))).tasks.values()
     assert (task.score, {item.finish_reason for item in task.items}) == (0, {"length"})
 
 
@@ -239,7 +239,7 @@ def test_the_key_is_sent_and_never_shown(monkeypatch):
     monkeypatch.setenv("MOEVAL_API_KEY", "right-key\n")
     with listening(Fake(key="right-key")) as url:
         assert (
-            "right-key" not in gate.run(case(Server(url=url), None, Task("canary_math", samples=1))).model_dump_json()
+            "right-key" not in gate.run(case(Server(url=url), UNUSED, Task("canary_math", samples=1))).model_dump_json()
         )
     with pytest.raises(EngineError, match=r"401.*MOEVAL_API_KEY") as raised:
         ask(Fake(key="another"), GENERATE)

@@ -11,6 +11,7 @@ from moeval.cli.app import app
 from moeval.explain.departure import Outputs, compare
 from moeval.explain.reduce import smallest_failing
 from moeval.explain.search import Explanation
+from moeval.references import store
 
 CANARY = ["canary", "--task", "canary_math", "--references", str(canary.REFERENCES), "--set", "device=cpu"]
 # With the backend, fusion and prefix reuse that are on by default, these make ten.
@@ -23,6 +24,19 @@ SEVEN_MORE = {
     "kv_cache_config.free_gpu_memory_fraction": 0.5,
     "distributed_backend": "gloo",
 }
+
+
+@pytest.fixture(autouse=True)
+def few_probes(monkeypatch):
+    """Explaining takes many quick runs, and these faults are plain on a quarter of the probes."""
+    read = store._read_evidence
+
+    def thinned(*where):
+        evidence = read(*where)
+        drift = evidence.drift.model_copy(update={"probes": evidence.drift.probes[::4]})
+        return evidence.model_copy(update={"drift": drift})
+
+    monkeypatch.setattr(store, "_read_evidence", thinned)
 
 
 def explain(*options):

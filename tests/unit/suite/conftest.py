@@ -1,6 +1,8 @@
+import functools
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -65,7 +67,11 @@ class Project:
 
     def start(self, *arguments, module="pytest", folder=None, stdout=subprocess.DEVNULL):
         command = [sys.executable, "-m", module, *(PLUGINS if module == "pytest" else []), *arguments]
-        self.started.append(subprocess.Popen(command, cwd=folder, stdout=stdout, start_new_session=True))
+        # A shell's background job ignores Ctrl-C, and its children would too.
+        heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        self.started.append(
+            subprocess.Popen(command, cwd=folder, stdout=stdout, start_new_session=True, preexec_fn=heed)
+        )
         return self.started[-1]
 
     def ran(self):

@@ -112,13 +112,13 @@ def test_strict_mode_fails_a_night_without_a_case(project):
 
 def test_a_file_that_skips_as_a_whole_fails_strict_mode_unless_waived_or_not_listed(project):
     project.cases(good={})
-    project.pytester.makepyfile(test_absent="import pytest; pytest.importorskip('nowhere')")
-    project.pytester.maketxtfile(waives="test_absent.py SKIP (not here)", list="test_model.py")
+    project.pytester.makepyfile(test_skipping="import pytest; pytest.importorskip('nowhere')")
+    project.pytester.maketxtfile(waives="test_skipping.py SKIP (not here)", list="test_model.py")
     strict = ["--moeval-strict", "--moeval-out=results"]
     result = project.run(*strict, "-n", "1")
     assert result.ret == 1
-    result.stdout.fnmatch_lines(["strict: test_absent.py skipped: could not import 'nowhere'*"])
-    assert project.statuses() == {"good": "PASS", "test_absent.py": "SKIPPED"}
+    result.stdout.fnmatch_lines(["strict: test_skipping.py skipped: could not import 'nowhere'*"])
+    assert project.statuses() == {"good": "PASS", "test_skipping.py": "SKIPPED"}
     assert project.run(*strict, "--moeval-waives=waives.txt").ret == 0
-    assert project.statuses() == {"good": "PASS", "test_absent.py": "WAIVED"}
+    assert project.statuses() == {"good": "PASS", "test_skipping.py": "WAIVED"}
     assert project.run(*strict, "--moeval-list=list.txt").ret == 0
