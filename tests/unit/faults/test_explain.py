@@ -55,6 +55,7 @@ def test_a_member_that_another_depends_on_still_goes():
     assert smallest_failing("abc", lambda kept: "c" in kept and ("a" in kept or "b" not in kept)) == ("c",)
 
 
+@pytest.mark.slow
 def test_the_three_setting_fault_is_found_among_ten_settings_and_its_command_reproduces_it():
     status, found = explain("--fault", "recycled_chunk_buffer", *(f"--set={k}={v}" for k, v in SEVEN_MORE.items()))
     assert (status, len(found.differences)) == (1, 10)
