@@ -32,7 +32,9 @@ def llama(checkpoint, tmp_path_factory):
     def server(*extra, context=4096):
         command = [PROGRAM, "--model", gguf, "--host", "127.0.0.1", "--port", "{port}", "--offline", *extra]
         command += ["--ctx-size", context, "--threads", THREADS, "--parallel", 1, "--cache-ram", 0]
-        return Server(command=command, concurrency=1, log=gguf.with_suffix(".log"))
+        # This build lacks vector instructions, so attention is fastest through BLAS. A long prompt still takes minutes.
+        command += ["--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"]
+        return Server(command=command, concurrency=1, timeout=3600, log=gguf.with_suffix(".log"))
 
     yield server
     gguf.unlink()
