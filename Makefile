@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # One thread a process: the tests run in parallel, on models too small to gain from more.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
+# Compiling every installed module takes minutes. The few that are imported get compiled then, and kept.
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup test lint accuracy slow servers agreement nightly canary-references
 
@@ -9,8 +12,9 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) torch
+	$(INSTALL) --editable '.[dev]'
+	$(BIN)/python -c 'import moeval.gate, moeval.engines.stack'
 	touch $@
 
 lint: setup
