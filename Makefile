@@ -27,7 +27,7 @@ test: lint
 	$(PYTEST) -n 2 --dist worksteal -m 'not nightly and not slow' --ignore tests/servers
 
 accuracy: setup
-	$(PYTEST) -n 2 --dist worksteal -k 'not (on_cpu and (ep2 or tp2 or dp2))' tests/accuracy/test_canary.py
+	$(PYTEST) -n 2 --dist worksteal -m 'not slow' tests/accuracy/test_canary.py
 
 slow: setup
 	$(PYTEST) -n 2 --dist worksteal -m slow --ignore tests/servers

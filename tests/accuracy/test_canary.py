@@ -11,7 +11,7 @@ def tasks(samples=None):
 
 
 def marks_on_cpu(row):
-    return [pytest.mark.slow] if "fp8" in row and "single" not in row else []
+    return [] if "single" in row or "bf16-eager-ep2" in row else [pytest.mark.slow]
 
 
 def check_row(gate, row, device, *chosen):

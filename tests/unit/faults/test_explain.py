@@ -79,6 +79,7 @@ def test_when_the_plain_configuration_fails_too_it_goes_on_to_the_module(fault, 
     assert (found.departure.layer, found.departure.module, found.departure.expert) == place
 
 
+@pytest.mark.slow
 def test_a_fault_outside_the_layers_is_not_blamed_on_one():
     _, found = explain("--fault", "wrong_pick=16")
     assert (found.failure is not None, found.departure) == (True, None)
