@@ -1,12 +1,14 @@
-"""Quantises activations to FP8, in groups of 128 along each row."""
+"""FP8: quantises activations in groups of 128 along each row, and multiplies them by weights scaled in blocks."""
 
 import torch
 import triton
 import triton.language as tl
 
+from moestack.kernels.expert_parts import activate, locate
 from moestack.moe.weights import BLOCK, FP8, FP8_MAX
 
 _ROWS = 16
+_BLOCK = tl.constexpr(BLOCK)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -32,3 +34,76 @@ def quantize_rows(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         values.contiguous(), out, scales, rows, width, LARGEST=FP8_MAX, ROWS=_ROWS, GROUP=BLOCK
     )
     return out, scales
+
+
+@triton.jit(do_not_specialize=["experts", "top_k"])
+def scaled_matmul(
+    inputs, weights, input_scales, weight_scales, bias, out, order, starts,
+    experts, top_k, width, depth, alpha, limit,
+    ACTIVATION: tl.constexpr, EXPERTS: tl.constexpr, EVEN: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SWAP: tl.constexpr,
+):  # fmt: skip
+    # A tile is two halves, each within one scale block: the gate and the up projection, or else neighbouring columns.
+    # Scaling a half then takes one multiply-add an element, and only half a tile of further registers.
+    HALF: tl.constexpr = COLUMNS // 2
+    PARTS: tl.constexpr = 1 if ACTIVATION is None else 2
+    OUTPUTS: tl.constexpr = COLUMNS // PARTS
+    tl.static_assert(DEPTH == _BLOCK and HALF <= _BLOCK)
+    column_tiles = tl.cdiv(width, OUTPUTS)
+    expert, first, end, column_tile = locate(starts, experts, column_tiles, EXPERTS, ROWS)
+    if (first >= end) | (column_tile >= column_tiles):
+        return
+
+    # Rows and columns past the edge repeat the last one, so that the loop needs no masks.
+    row = tl.minimum(first + tl.arange(0, ROWS), end - 1)
+    pair = tl.load(order + row)
+    source = (row if ACTIVATION is None else pair // top_k).to(tl.int64)
+    lane, inner = tl.arange(0, HALF), tl.arange(0, DEPTH)
+    low_start = column_tile * OUTPUTS
+    high_start = low_start + (OUTPUTS - HALF)
+    low_unit, high_unit = tl.minimum(low_start + lane, width - 1), tl.minimum(high_start + lane, width - 1)
+    low_part, high_part = expert * PARTS, expert * PARTS + (PARTS - 1)
+    low_weights, high_weights = weights + low_part * width * depth, weights + high_part * width * depth
+    low_places, high_places = low_unit[:, None] * depth + inner[None, :], high_unit[:, None] * depth + inner[None, :]
+    left = inputs + source[:, None] * depth + inner[None, :]
+    steps, blocks = tl.cdiv(depth, DEPTH), tl.cdiv(width, _BLOCK)
+    input_scales += source * steps
+    low_scales = weight_scales + (low_part * blocks + low_start // _BLOCK) * steps
+    high_scales = weight_scales + (high_part * blocks + tl.minimum(high_start // _BLOCK, blocks - 1)) * steps
+
+    low = tl.zeros([HALF, ROWS] if SWAP else [ROWS, HALF], tl.float32)
+    high = tl.zeros_like(low)
+    by_row, by_low, by_high = tl.load(input_scales), tl.load(low_scales), tl.load(high_scales)
+    for step in range(steps):
+        if EVEN:
+            a, b, c = tl.load(left), tl.load(low_weights + low_places), tl.load(high_weights + high_places)
+        else:
+            inside = (inner < depth - step * DEPTH)[None, :]
+            a = tl.load(left, inside, 0.0)
+            b, c = tl.load(low_weights + low_places, inside, 0.0), tl.load(high_weights + high_places, inside, 0.0)
+        low_factor, high_factor = by_row * by_low, by_row * by_high
+        ahead = tl.minimum(step + 1, steps - 1)  # Triton fetches the operands early, but not their scales
+        by_row = tl.load(input_scales + ahead)
+        by_low, by_high = tl.load(low_scales + ahead), tl.load(high_scales + ahead)
+        if SWAP:
+            low += tl.dot(b, a.T) * low_factor[None, :]
+            high += tl.dot(c, a.T) * high_factor[None, :]
+        else:
+            low += tl.dot(a, b.T) * low_factor[:, None]
+            high += tl.dot(a, c.T) * high_factor[:, None]
+        left += DEPTH
+        low_weights += DEPTH
+        high_weights += DEPTH
+
+    if SWAP:
+        low, high = low.T, high.T
+    if bias is not None:
+        low += tl.load(bias + low_part * width + low_unit).to(tl.float32)[None, :]
+        high += tl.load(bias + high_part * width + high_unit).to(tl.float32)[None, :]
+    real = (first + tl.arange(0, ROWS) < end)[:, None]
+    places = out + (pair if ACTIVATION is None else row).to(tl.int64)[:, None] * width + lane[None, :]
+    if ACTIVATION is None:
+        tl.store(places + high_start, high.to(out.dtype.element_ty), real & (high_start + lane < width)[None, :])
+    else:
+        low = activate(low, high, alpha, limit, ACTIVATION)
+    tl.store(places + low_start, low.to(out.dtype.element_ty), real & (low_start + lane < width)[None, :])
