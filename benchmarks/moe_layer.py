@@ -57,7 +57,7 @@ def measure(name: str, shape: Shape, limits: card.Limits) -> list[dict[str, Any]
     ours = {
         kind: (partial(fused, weights=w, workspace=workspace), True) for kind, w in (("ours", bf16), ("ours, FP8", fp8))
     }
-    for tokens in TOKENS:
+    for tokens in reversed(TOKENS):  # Liger tunes once a shape, and at small sizes its tiles hardly matter
         inputs = random_tokens(shape, tokens)
         expected, times = vanilla(*inputs, bf16).float(), {"floor": floor(shape, inputs[1], limits)}
         for kind, (layer, capturable) in (ours | peers(shape, bf16)).items():
@@ -68,7 +68,7 @@ def measure(name: str, shape: Shape, limits: card.Limits) -> list[dict[str, Any]
             {"shape": name, "tokens": tokens, "ms": {kind: round(1000 * time, 4) for kind, time in times.items()}}
         )
         print(rows[-1], flush=True)
-    return rows
+    return rows[::-1]
 
 
 def main(out: Path) -> None:

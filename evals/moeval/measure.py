@@ -96,7 +96,9 @@ def _run_task(session: Session, plan: Plan, progress: Progress) -> TaskRun:
     work: dict[str, list[Request]] = {question.id: list(question.requests) for question in plan.questions}
     for probe, question in plan.probes:
         prompt, tokens = question.requests[0].prompt, tuple(probe.tokens)
-        scores = [Score(prompt, tokens, decode=path == "decode", probe=True) for path in paths]
+        scores = [
+            Score(prompt, tokens, path == "decode", probe=True, unrounded=bool(probe.unrounded)) for path in paths
+        ]
         work.setdefault(probe.id, []).extend(scores)
     labelled = [(item, request) for item, requests in work.items() for request in requests]
     replies = ask(session, labelled, plan.task.name, progress)
@@ -107,7 +109,12 @@ def _run_task(session: Session, plan: Plan, progress: Progress) -> TaskRun:
     items = [score_item(plan.task, q, answers[q.id][: len(q.requests)]) for q in plan.questions]
     readings = [
         Reading(
-            id=probe.id, path=path, logprobs=list(reply.logprobs), picks=list(reply.tokens), unread=list(reply.unread)
+            id=probe.id,
+            path=path,
+            logprobs=list(reply.logprobs),
+            picks=list(reply.tokens),
+            unread=list(reply.unread),
+            unrounded=reply.unrounded,
         )
         for probe, _ in plan.probes
         for path, reply in zip(paths, answers[probe.id][-len(paths) :], strict=True)

@@ -39,6 +39,7 @@ class Reading(Frozen):
     logprobs: list[float]
     picks: list[int]
     unread: list[int] = []  # positions whose log-probability the engine did not reveal
+    unrounded: bool = False  # whether the engine kept its logits in float32
 
 
 class TaskRun(Frozen):

@@ -33,6 +33,7 @@ class Batch:
     decodes: int
     read_rows: np.ndarray  # the rows whose next-token distribution is wanted
     targets: np.ndarray  # [reads, any]; the tokens to score at each, with −1 for the greedy one
+    unrounded: tuple[int, ...] = ()  # the read rows whose logits stay in float32
 
     def to(self, device: torch.device) -> Inputs:
         arrays = (self.tokens, self.positions, self.slots, self.starts, self.lengths, self.block_tables)
@@ -54,13 +55,15 @@ def reads(chunk: Chunk) -> range:
 
 def pack(chunks: list[Chunk], block_size: int) -> Batch:
     tokens: list[int] = []
-    read_rows, targets = [], []
+    read_rows, unrounded, targets = [], [], []
     tables = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), np.int32)
     for table, chunk in zip(tables, chunks, strict=True):
         sequence, job = chunk.sequence, chunk.sequence.job
         for position in reads(chunk):
             step = position + 1 - len(job.prompt)
             read_rows.append(len(tokens) + position - chunk.start)
+            if job.unrounded:
+                unrounded.append(read_rows[-1])
             targets.append((job.forced[step] if job.forced else -1, *(job.alternatives if step == 0 else ())))
         tokens += sequence.tokens[chunk.start : chunk.end]
         table[: len(sequence.blocks)] = sequence.blocks
@@ -81,6 +84,7 @@ def pack(chunks: list[Chunk], block_size: int) -> Batch:
         decodes=sum(chunk.sequence.decoding for chunk in chunks),
         read_rows=np.array(read_rows, np.int64),
         targets=np.array([row + (-1,) * (widest - len(row)) for row in targets], np.int64).reshape(-1, widest),
+        unrounded=tuple(unrounded),
     )
 
 

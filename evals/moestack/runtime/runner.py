@@ -82,19 +82,27 @@ class Runner:
         return output.last_hidden_state[0]
 
     def read_out(self, hidden: torch.Tensor, batch: Batch) -> Readout:
-        rows, targets = (
-            torch.from_numpy(a).to(hidden.device, non_blocking=True) for a in (batch.read_rows, batch.targets)
-        )
-        readout = Readout([], [])
-        for start in range(0, len(rows), _LOGIT_ROWS):
-            logprobs = self.logits(hidden[rows[start : start + _LOGIT_ROWS]]).log_softmax(-1, dtype=torch.float32)
-            picks, wanted = logprobs.argmax(-1, keepdim=True), targets[start : start + _LOGIT_ROWS]
-            readout.logprobs.extend(logprobs.gather(1, torch.where(wanted < 0, picks, wanted)).tolist())
-            readout.picks.extend(picks[:, 0].tolist())
-        return readout
+        picks, values = np.empty_like(batch.read_rows), np.empty(batch.targets.shape)
+        in_float32 = np.isin(batch.read_rows, batch.unrounded)
+        for unrounded in (False, True):
+            reads = np.flatnonzero(in_float32 == unrounded)
+            for start in range(0, len(reads), _LOGIT_ROWS):
+                part = reads[start : start + _LOGIT_ROWS]
+                rows, wanted = (
+                    torch.from_numpy(array[part]).to(hidden.device, non_blocking=True)
+                    for array in (batch.read_rows, batch.targets)
+                )
+                logprobs = self.logits(hidden[rows], unrounded).log_softmax(-1, dtype=torch.float32)
+                best = logprobs.argmax(-1, keepdim=True)
+                values[part] = logprobs.gather(1, torch.where(wanted < 0, best, wanted)).cpu().numpy()
+                picks[part] = best[:, 0].cpu().numpy()
+        return Readout(picks.tolist(), values.tolist())
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+    def logits(self, hidden: torch.Tensor, unrounded: bool = False) -> torch.Tensor:
+        self.model.lm_head.unrounded = unrounded
         logits, config = self.model.lm_head(hidden), self.model.config
+        if unrounded and logits.dtype != torch.float32:  # a `setup` put in a head of its own
+            self.context.counters["logits_rounded_anyway"] += len(logits)
         if config.model_type == "granitemoe":
             return logits.float().div_(config.logits_scaling)
         if config.model_type == "gemma4_text" and (cap := config.final_logit_softcapping):
@@ -129,4 +137,4 @@ class Runner:
         read = np.arange(min(rows, _LOGIT_ROWS))
         tokens = np.arange(rows) % self.model.config.vocab_size
         batch = replace(padding(rows), tokens=tokens, read_rows=read, targets=np.zeros_like(read)[:, None])
-        self.read_out(self.forward(batch.to(self.context.device)), batch)
+        self.read_out(self.forward(batch.to(self.context.device)), replace(batch, unrounded=tuple(read)))

@@ -14,6 +14,7 @@ class Job:
     in_prefill: bool = False  # whether the forced tokens go in with the prompt, or one a step
     alternatives: tuple[int, ...] = ()  # further tokens to score at the first step
     stop: Callable[[list[int]], bool] | None = None
+    unrounded: bool = False  # whether its logits stay in float32
 
     @property
     def cached_tokens(self) -> int:

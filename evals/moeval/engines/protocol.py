@@ -34,6 +34,7 @@ class Score:
     tokens: Tokens
     decode: bool = False
     probe: bool = False  # each token's value counts; for a task's choices, only their sum does
+    unrounded: bool = False  # if the engine can, it should keep the logits in float32
 
 
 Request = Generate | Score
@@ -46,6 +47,7 @@ class Reply:
     finish_reason: Literal["stop", "length", "scored"] = "scored"
     text: str | None = None  # in place of both tuples, from an engine that generates only text
     unread: tuple[int, ...] = ()  # positions of a probe whose log-probability the engine did not reveal
+    unrounded: bool = False  # the logits were never rounded below float32, so a smaller healthy distance applies
 
 
 class Session(Protocol):

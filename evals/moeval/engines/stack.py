@@ -33,11 +33,12 @@ class StackSession:
         groups = share_forward_passes(requests)
         jobs = [self._job([requests[index] for index in group]) for group in groups]
         done = self.engine.run(jobs, lambda sequence: advance(1 + len(sequence.alternatives)))
-        replies = {}
+        replies, can_unround = {}, not self.engine.counters().get("logits_rounded_anyway")
         for (leader, *others), sequence in zip(groups, done, strict=True):
             picks = tuple(sequence.picks)
             reason: Any = "scored" if sequence.job.forced else "stop" if sequence.stopped else "length"
-            replies[leader] = Reply(picks, tuple(sequence.logprobs), reason)
+            unrounded = sequence.job.unrounded and can_unround
+            replies[leader] = Reply(picks, tuple(sequence.logprobs), reason, unrounded=unrounded)
             replies |= {i: Reply(picks, (value,)) for i, value in zip(others, sequence.alternatives, strict=True)}
         return [replies[index] for index in range(len(requests))]
 
@@ -65,7 +66,9 @@ class StackSession:
                 request.prompt, request.max_tokens, stop=None if request.ignore_eos else self._stops[request.stop]
             )
         others = tuple(other.tokens[0] for other in sharers[1:] if isinstance(other, Score))
-        return Job(request.prompt, len(request.tokens), request.tokens, not request.decode, others)
+        return Job(
+            request.prompt, len(request.tokens), request.tokens, not request.decode, others, unrounded=request.unrounded
+        )
 
 
 @contextmanager

@@ -31,6 +31,11 @@ class Columns(Frozen):
         return self
 
 
+class Distances(Frozen):
+    healthy: NonNegativeFloat
+    healthy_odds: NonNegativeFloat
+
+
 class Probe(Frozen):
     id: str
     digest: Digest
@@ -40,6 +45,7 @@ class Probe(Frozen):
     rival_gaps: list[list[float]]  # how many nats each lies below the chosen token
     healthy: NonNegativeFloat  # mean absolute change under healthy implementations
     healthy_odds: NonNegativeFloat | None = None  # the same in log-odds, where it was measured
+    unrounded: Distances | None = None  # both again, where those implementations keep their logits in float32
 
     @model_validator(mode="after")
     def _aligned(self) -> "Probe":
@@ -70,7 +76,7 @@ class Stored(NamedTuple):
 
 
 class Evidence(Frozen):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2  # 2 adds a probe's `unrounded`
     engine: EngineReport
     provenance: Provenance
     items: Annotated[dict[str, Columns], Field(min_length=1)]
@@ -79,7 +85,7 @@ class Evidence(Frozen):
     @model_validator(mode="before")
     @classmethod
     def _known_format(cls, data: Any) -> Any:
-        return refuse_newer_format(data, 1)
+        return refuse_newer_format(data, 2)
 
     @property
     def score(self) -> float:

@@ -119,6 +119,7 @@ def _as_read(probe: Probe, readings: list[Reading], healthy: float | None) -> Pr
         gaps.append([0.0] * len(picks) + probe.rival_gaps[index])
     first = readings[0]  # prefill, where the engine has it
     logprobs = [probe.logprobs[i] if i in first.unread else round(value, 6) for i, value in enumerate(first.logprobs)]
-    read = {"logprobs": logprobs, "rivals": rivals, "rival_gaps": gaps}
+    unrounded = probe.unrounded if first.unrounded and healthy is None else None
+    read = {"logprobs": logprobs, "rivals": rivals, "rival_gaps": gaps, "unrounded": unrounded}
     # The old distance in log-odds would go on gating beside the given one.
     return probe.model_copy(update=read if healthy is None else read | {"healthy": healthy, "healthy_odds": None})

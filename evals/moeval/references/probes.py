@@ -10,12 +10,12 @@ import torch
 
 from moeval.engines.protocol import Engine, Generate, Score
 from moeval.engines.specs import Transformers
-from moeval.engines.trusted import tracing
+from moeval.engines.trusted import forward, tracing
 from moeval.engines.trusted.tracing import Trace
 from moeval.errors import BadInput
 from moeval.measure import ask, build_questions
 from moeval.models import Checkpoint
-from moeval.references.evidence import DIGEST_LENGTH, Coverage, Probe, Probes
+from moeval.references.evidence import DIGEST_LENGTH, Coverage, Distances, Probe, Probes
 from moeval.report.progress import Progress, counter
 from moeval.tasks.loaded import LoadedTask, Question
 from moeval.verdict.drift import log_odds
@@ -57,28 +57,37 @@ def record_trusted(
     with Transformers(**on_device, dtype=dtype, quant_algo=None).open(checkpoint) as session:
         traced, coverage = _trace_for_coverage(session, chosen, spares, f"{task.name}: probes", progress)
 
-    expected, measured, names = np.array([trace.logprobs for _, trace in traced]), [], []
+    expected, rounded, unrounded, names = np.array([trace.logprobs for _, trace in traced]), [], [], []
     for decode, implementation in _HEALTHY.items():
         requests = [(q.id, Score(_prompt(q), tuple(trace.tokens), decode)) for q, trace in traced]
         with Transformers(**engine.settings | implementation).open(checkpoint) as session:
-            replies = ask(session, requests, f"{task.name}: healthy distance", progress)
-            used = session.config
+            used, stage = session.config, f"{task.name}: healthy distance"
+            rounded.append([reply.logprobs for reply in ask(session, requests, stage, progress)])
+            if dtype == "float32" != used.dtype:
+                forward.keep_logits_unrounded(session.model)
+                unrounded.append([reply.logprobs for reply in ask(session, requests, f"{stage}, unrounded", progress)])
         names.append(
             f"{used.experts_implementation} experts, {used.attn_implementation} attention, "
             f"{'decode' if decode else 'prefill'}"
         )
-        measured.append([reply.logprobs for reply in replies])
-    changes = np.abs(measured - expected)  # [implementation, probe, token]
-    in_odds = np.abs(log_odds(measured) - log_odds(expected))
-    healthy = zip(changes.mean((0, 2)).tolist(), in_odds.mean((0, 2)).round(7).tolist(), strict=True)
+    finer: Sequence[Distances | None] = _distances(unrounded, expected) if unrounded else [None] * len(traced)
+    measured = zip(traced, _distances(rounded, expected), finer, strict=True)
     return Probes(
         dtype=dtype,
         asked_for=count,
         healthy_from=names,
-        healthy_p99=round(float(np.percentile(changes, 99)), 6),
+        healthy_p99=round(float(np.percentile(np.abs(rounded - expected), 99)), 6),
         coverage=coverage,
-        probes=[_probe(*pair, *distances) for pair, distances in zip(traced, healthy, strict=True)],
+        probes=[_probe(*pair, usual.healthy, usual.healthy_odds, fine) for pair, usual, fine in measured],
     )
+
+
+def _distances(measured: Sequence[Any], expected: np.ndarray) -> list[Distances]:
+    """For each probe. `measured` is [implementation, probe, token]."""
+    plain, in_odds = (
+        np.abs(scale(measured) - scale(expected)).mean((0, 2)).round(7) for scale in (np.asarray, log_odds)
+    )
+    return [Distances(healthy=a, healthy_odds=b) for a, b in zip(plain.tolist(), in_odds.tolist(), strict=True)]
 
 
 def record_own(
@@ -143,7 +152,13 @@ def _prompt(question: Question) -> tuple[int, ...]:
     return question.requests[0].prompt
 
 
-def _probe(question: Question, trace: Trace, healthy: float, healthy_odds: float | None = None) -> Probe:
+def _probe(
+    question: Question,
+    trace: Trace,
+    healthy: float,
+    healthy_odds: float | None = None,
+    unrounded: Distances | None = None,
+) -> Probe:
     return Probe(
         id=question.id,
         digest=question.tokens_hash[:DIGEST_LENGTH],
@@ -153,4 +168,5 @@ def _probe(question: Question, trace: Trace, healthy: float, healthy_odds: float
         rival_gaps=[[round(gap, 1) for gap in gaps] for gaps in trace.rival_gaps],
         healthy=round(healthy, 7),
         healthy_odds=healthy_odds,
+        unrounded=unrounded,
     )

@@ -60,8 +60,10 @@ def check_drift(stored: Probes, readings: Sequence[Reading], path: Path, multipl
     by_id = {reading.id: reading for reading in readings if reading.path == path}
     pairs = [(probe, by_id[probe.id]) for probe in stored.probes]
     changes = [_changes(*pair, np.asarray) for pair in pairs]
-    means = [_mean("log-probability", pairs, changes, [probe.healthy for probe in stored.probes], FLOOR)]
-    healthy_odds = [probe.healthy_odds for probe in stored.probes if probe.healthy_odds is not None]
+    # Rounding the logits is most of a healthy engine's noise, so one that did not round them is held to less.
+    allowed = [probe.unrounded if probe.unrounded and reading.unrounded else probe for probe, reading in pairs]
+    means = [_mean("log-probability", pairs, changes, [distances.healthy for distances in allowed], FLOOR)]
+    healthy_odds = [distances.healthy_odds for distances in allowed if distances.healthy_odds is not None]
     if len(healthy_odds) == len(pairs):
         means.append(_mean("log-odds", pairs, [_changes(*pair, log_odds) for pair in pairs], healthy_odds, ODDS_FLOOR))
     mean = max(means, key=lambda candidate: candidate.lower_bound)

@@ -141,7 +141,7 @@ def test_evidence_may_gain_a_final_newline_and_no_other_change(stored):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: data.update(format=2), "format 2 is newer"),
+        (lambda data: data.update(format=3), "format 3 is newer"),
         (lambda data: data.update(items={}), "items"),
         (lambda data: data["items"]["task"]["scores"].pop(), "differ in length"),
         (lambda data: data["items"]["task"].update(digests=["", ""]), "digests"),

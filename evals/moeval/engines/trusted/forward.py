@@ -22,6 +22,12 @@ def _call(model: Any, tokens: torch.Tensor, cache: Any, **inputs: Any) -> torch.
         return model(input_ids=tokens, use_cache=cache is not None, **{name: cache}, **inputs).logits
 
 
+def keep_logits_unrounded(model: Any) -> None:
+    head = model.get_output_embeddings()
+    weight, bias = head.weight.float(), None if head.bias is None else head.bias.float()
+    head.forward = lambda hidden: torch.nn.functional.linear(hidden.float(), weight, bias)
+
+
 def prefix_cache(model: Any, prefix: Tokens) -> Any:
     cache = DynamicCache(config=model.config)
     _call(model, torch.tensor([prefix], device=model.device), cache, logits_to_keep=1)
