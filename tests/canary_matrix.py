@@ -80,8 +80,11 @@ def levels_of(row):
     return [*named, *(f"no_{name}" for name in SWITCHES if name not in named)]
 
 
-def settings_of(row):
-    return {key: value for level in levels_of(row) for key, value in LEVELS[level][0].items()}
+def settings_of(row, device):
+    settings = {key: value for level in levels_of(row) for key, value in LEVELS[level][0].items()}
+    if device == "cuda" and "small_cache" in row:
+        settings["kv_cache_config.max_tokens"] = 12288  # under a GPU's step of 8,192, no prompt is ever chunked
+    return settings | {"device": device}
 
 
 def counters_of(row):

@@ -15,7 +15,7 @@ def marks_on_cpu(row):
 
 
 def check_row(gate, row, device, *chosen):
-    engine = gate.check(Stack(device=device, **matrix.settings_of(row)), *chosen).engine
+    engine = gate.check(Stack(**matrix.settings_of(row, device)), *chosen).engine
     assert engine.not_exercised == []
     assert matrix.counters_of(row) <= set(engine.counters)
 

@@ -1,5 +1,7 @@
 """Matrix products. On a CPU without bfloat16 instructions, large ones are widened to float32 and rounded once."""
 
+import itertools
+
 import torch
 from torch.nn import functional
 
@@ -18,9 +20,13 @@ def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 
 
 def grouped_linear(inputs: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    if _slow(inputs, len(weights)):
-        return functional.grouped_mm(inputs.float(), weights.float().mT, offs=ends).bfloat16()
-    return functional.grouped_mm(inputs, weights.mT, offs=ends)
+    if not _slow(inputs, len(weights)):
+        return functional.grouped_mm(inputs, weights.mT, offs=ends)
+    out = inputs.new_empty(len(inputs), weights.shape[1])
+    # One matrix at a time, so that its widened copy is still in the cache when it is read.
+    for weight, (start, end) in zip(weights, itertools.pairwise([0, *ends.tolist()]), strict=True):
+        out[start:end] = linear(inputs[start:end], weight)
+    return out
 
 
 class Linear(torch.nn.Linear):

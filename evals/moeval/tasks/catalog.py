@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import uuid
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import datasets
 import lm_eval.tasks
+import pyarrow
 from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks._yaml_loader import load_yaml
 
@@ -63,7 +65,9 @@ def _mmlu_subject(config: dict[str, Any], task: Task, data: Path | None) -> Any:
 def _build(config: dict[str, Any], read: Callable[[], local.Splits] | None) -> Any:
     config = copy.deepcopy(config)
     if read is not None:
-        splits = {name: datasets.Dataset.from_list(docs) for name, docs in read().items()}
+        # Left to itself, `datasets` pickles every table to name it, which takes longer than reading it.
+        tables = {name: pyarrow.Table.from_pylist(docs) for name, docs in read().items()}
+        splits = {name: datasets.Dataset(table, fingerprint=uuid.uuid4().hex) for name, table in tables.items()}
         config["custom_dataset"] = lambda **_: splits
     try:
         return ConfigurableTask(config=config)

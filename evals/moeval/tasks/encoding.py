@@ -1,12 +1,13 @@
 """Text to token ids, by the rules of lm-eval's `hf` model."""
 
 import datetime
+import os
 import re
 from typing import Any
 
 import jinja2
 
-from moeval.engines.protocol import Tokens
+from moeval.engines.protocol import Tokens, common_prefix
 from moeval.errors import BadInput, first_line
 
 # Some chat templates print today's date, which would change every prompt every night.
@@ -52,13 +53,27 @@ class Encoder:
         start = (self.tokenizer.bos_token_id,) if self.add_bos_token and not has_bos else ()
         return [(*start, *row) for row in rows["input_ids"]]
 
-    def encode_choices(self, context: str, choices: list[str]) -> tuple[Tokens, list[Tokens]]:
-        """The context's tokens and each choice's. Whitespace that ends the context belongs to the choices."""
+    def encode_prompts(self, texts: list[str]) -> list[Tokens]:
+        """What `encode` gives for each text alone. An opening that all share, such as MMLU's shots, is encoded once."""
+        cut = len(os.path.commonprefix(texts)) - _ENDING  # noqa: RUF071 (text, not paths)
+        if cut < _ENDING:
+            return [tokens for text in texts for tokens in self.encode([text])]
+        [whole], ends = self.encode(texts[:1]), self.encode([text[cut:] for text in texts])
+        # Past its first few tokens, the first text's end is encoded as it is in the whole. Others join it there.
+        shared = len(common_prefix(whole[::-1], ends[0][::-1]))
+        opening, joint = whole[: len(whole) - shared], len(ends[0]) - shared
+        anchored = ends[0][: joint + _ANCHOR] if shared >= _ANCHOR else None
+        return [
+            opening + end[joint:] if end[: joint + _ANCHOR] == anchored else self.encode([text])[0]
+            for text, end in zip(texts, ends, strict=True)
+        ]
+
+    def encode_choices(self, context: str, prompt: Tokens, choices: list[str]) -> tuple[Tokens, list[Tokens]]:
+        """`prompt` is the context's tokens, less the whitespace that ends it, which belongs to the choices."""
         if not context.strip():
             start = self.tokenizer.eos_token_id if self.tokenizer.bos_token is None else self.tokenizer.bos_token_id
             rows = self.tokenizer([context + choice for choice in choices], add_special_tokens=False)
             return (start,), [tuple(row) for row in rows["input_ids"]]
-        [prompt] = self.encode([context.rstrip()])
         # A choice's tokens depend on the end of the context alone, so the shots need not be encoded again for each.
         for ending in (context[-_ENDING:], context):
             before, *wholes = self.encode([ending.rstrip(), *(ending + choice for choice in choices)])

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import itertools
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from lm_eval.api.samplers import FirstNSampler
 from lm_eval.defaults import DEFAULT_MAX_GEN_TOKS, DEFAULT_OTHER_SEED
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from moeval.engines.protocol import Generate, Request, Score
+from moeval.engines.protocol import Generate, Request, Score, Tokens
 from moeval.errors import BadInput
 from moeval.tasks import subsets
 from moeval.tasks.catalog import load_leaves
@@ -93,8 +93,9 @@ class LoadedTask:
         for name, pairs in itertools.groupby(map(subsets.split_id, subsets.in_file_order(ids)), lambda pair: pair[0]):
             with mock.patch.object(lm_eval.utils.env, "from_string", compile_once):
                 built = self._instances(self.leaves[name], [row for _, row in pairs])
+            prompts = self._prompts(self.leaves[name], built.values())
             for row, instances in built.items():
-                whole, limit = self._requests(self.leaves[name], instances), self.task.max_prompt_tokens
+                whole, limit = self._requests(self.leaves[name], instances, prompts), self.task.max_prompt_tokens
                 requests = [replace(request, prompt=request.prompt[-limit:]) for request in whole] if limit else whole
                 yield Question(f"{name}/{row}", instances, requests, truncated=requests != whole)
 
@@ -169,15 +170,20 @@ class LoadedTask:
             gen_prefix=leaf.doc_to_prefix(doc),
         )
 
-    def _requests(self, leaf: Any, instances: list[Any]) -> list[Request]:
+    def _prompts(self, leaf: Any, items: Iterable[list[Any]]) -> dict[str, Tokens]:
+        contexts = list(dict.fromkeys(instance.arguments[0] for instances in items for instance in instances))
+        texts = contexts if leaf.OUTPUT_TYPE == "generate_until" else [context.rstrip() for context in contexts]
+        return dict(zip(contexts, self.encoder.encode_prompts(texts), strict=True))
+
+    def _requests(self, leaf: Any, instances: list[Any], prompts: dict[str, Tokens]) -> list[Request]:
         if leaf.OUTPUT_TYPE == "generate_until":
-            settings = self._generation(leaf)
-            [prompt] = self.encoder.encode([instances[0].arguments[0]])
+            settings, prompt = self._generation(leaf), prompts[instances[0].arguments[0]]
             # Thinking is full of stop strings, so for a reasoning model they are applied in scoring alone.
             return [Generate(prompt, settings["max_gen_toks"], () if self.task.think_end_token else self.stops(leaf))]
         requests: list[Request] = []
         for context, group in itertools.groupby(instances, lambda instance: instance.arguments[0]):
-            prompt, choices = self.encoder.encode_choices(context, [instance.arguments[1] for instance in group])
+            endings = [instance.arguments[1] for instance in group]
+            prompt, choices = self.encoder.encode_choices(context, prompts[context], endings)
             if not all(choices):
                 raise BadInput(f"task {self.name!r}: a choice of row {instances[0].doc_id} adds no token to its prompt")
             requests += [Score(prompt, choice) for choice in choices]

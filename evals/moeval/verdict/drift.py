@@ -35,6 +35,7 @@ class _Mean(NamedTuple):
     ratio: float
     lower_bound: float
     margin: float  # the factor past the limit at which a drift is caught four times in five
+    floored: bool
 
 
 def log_odds(logprobs: Any) -> np.ndarray:
@@ -66,7 +67,9 @@ def check_drift(stored: Probes, readings: Sequence[Reading], path: Path, multipl
     healthy_odds = [distances.healthy_odds for distances in allowed if distances.healthy_odds is not None]
     if len(healthy_odds) == len(pairs):
         means.append(_mean("log-odds", pairs, [_changes(*pair, log_odds) for pair in pairs], healthy_odds, ODDS_FLOOR))
-    mean = max(means, key=lambda candidate: candidate.lower_bound)
+    # With both sides under its floor a scale reads 1× and very sure, which says nothing.
+    telling = [candidate for candidate in means if not candidate.floored or candidate.lower_bound > multiple]
+    mean = max(telling or means, key=lambda candidate: candidate.lower_bound)
 
     # The mean alone misses a fault that ruins one token in hundreds, or that picks wrongly from right values.
     limit = max(TAIL_MULTIPLE * stored.healthy_p99, TAIL_FLOOR)
@@ -119,7 +122,8 @@ def _mean(
     error = log_ratios.std(ddof=1) / math.sqrt(len(pairs))
     critical, detectable = _standard_errors(CONFIDENCE, len(pairs) - 1)
     ratio, lower_bound = math.exp(log_ratios.mean()), math.exp(log_ratios.mean() - critical * error)
-    return _Mean(scale, distances.mean(), fmean(healthy), ratio, lower_bound, math.exp(detectable * error))
+    distance, typical, margin = distances.mean(), fmean(healthy), math.exp(detectable * error)
+    return _Mean(scale, distance, typical, ratio, lower_bound, margin, floored=max(distance, typical) < floor)
 
 
 @functools.cache

@@ -96,7 +96,7 @@ def test_a_passing_case_is_taken_into_its_suites_own_folder_with_the_given_dista
 
     (repository / "test_suite.py").write_text(SUITE.replace('"canary"', '"canary"; references = "own"'))
     refresh(*ROW, "--references", "own")
-    assert None not in {probe.healthy_odds for probe in probes()}
+    assert None not in {field for probe in probes() for field in (probe.healthy_odds, probe.unrounded)}
     night("mixed", "-k", "narrow")
     with shifted():
         assert night("mixed", "-k", "wide") == ["PASS", "REGRESSION"]
@@ -104,7 +104,7 @@ def test_a_passing_case_is_taken_into_its_suites_own_folder_with_the_given_dista
     taken = refresh("--from", "results", "--reason", "fewer", "--healthy-distance", "0.05").output
     assert "taken from test_suite.py::TestCanary::test_narrow" in taken
     assert "recorded in own/canary_choice.yaml" in taken
-    assert {(probe.healthy, probe.healthy_odds) for probe in probes()} == {(0.05, None)}
+    assert {(probe.healthy, probe.healthy_odds, probe.unrounded) for probe in probes()} == {(0.05, None, None)}
     with pytest.raises(BadInput, match=r"at most 0\.2 nats"):
         refresh("--from", "results", "--healthy-distance", "5")
 

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from moeval.references.evidence import Distances
 from moeval.runs import UNKNOWN
 from moeval.verdict.drift import CONFIDENCE, check_drift
-from unit.verdict.builders import FAR_RIVAL, LOGPROB, PICK, RIVAL, moved, probes, readings
+from unit.verdict.builders import FAR_RIVAL, HEALTHY, LOGPROB, PICK, RIVAL, moved, probes, readings
 
 STORED = probes()
 
@@ -90,3 +91,24 @@ def test_a_shrinking_lead_shows_in_log_odds_while_the_log_probability_barely_mov
     )
     finding = check(np.full((32, 64), LOGPROB - np.log1p(-doubt)), stored)
     assert (finding.failed, finding.scale) == (failed, "log-odds")
+
+
+@pytest.mark.parametrize("measured", [False, True])
+@pytest.mark.parametrize("claimed", [False, True])
+def test_the_distance_for_unrounded_logits_applies_only_where_the_row_has_it_and_the_engine_kept_them(
+    measured, claimed
+):
+    finer = Distances(healthy=HEALTHY / 4, healthy_odds=1) if measured else None
+    stored = STORED.model_copy(update={"probes": [p.model_copy(update={"unrounded": finer}) for p in STORED.probes]})
+    read = [reading.model_copy(update={"unrounded": claimed}) for reading in readings(moved(0.5), ["decode"])]
+    finding = check_drift(stored, read, "decode", 1.5)
+    assert (finding.failed, finding.ratio) == (
+        (True, pytest.approx(2)) if measured and claimed else (False, pytest.approx(0.5))
+    )
+
+
+def test_a_scale_that_lies_under_its_floor_is_not_the_one_reported():
+    small = {"healthy": 0.001, "healthy_odds": 0.002}
+    stored = STORED.model_copy(update={"probes": [probe.model_copy(update=small) for probe in STORED.probes]})
+    finding = check(np.full((32, 64), 0.0005), stored)
+    assert (finding.scale, finding.ratio) == ("log-probability", pytest.approx(0.5))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache
 
 from moeval.engines.protocol import Tokens
@@ -13,12 +14,14 @@ from moeval.engines.trusted import widening
 
 # Given a row of the batch and its next-token log-probabilities, returns the token to feed, or None to end the row.
 Step = Callable[[int, torch.Tensor], int | None]
+# All but cuDNN, which plans anew for every length, and so at every decode step.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def _call(model: Any, tokens: torch.Tensor, cache: Any, **inputs: Any) -> torch.Tensor:
     # transformers renamed this argument within the versions that we support.
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    with widening.for_prefill(tokens):
+    with widening.for_prefill(tokens), sdpa_kernel(_ATTENTION_KERNELS):
         return model(input_ids=tokens, use_cache=cache is not None, **{name: cache}, **inputs).logits
 
 
