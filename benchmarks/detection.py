@@ -17,6 +17,7 @@ from typing import Any
 import typer
 
 import detection_plan as plan
+import true_shapes
 from moeval import GSM8K, MMLU, Stack, Task, Transformers, canary, gate
 from moeval.case import Case, data_from_environment
 from moeval.errors import NotFinite
@@ -28,7 +29,7 @@ from moeval.report.progress import silent
 from moeval.verdict.results import Outcome
 
 RESULTS = Path(__file__).parent / "results"
-GRANITE = Model(name="ibm-granite/granite-3.1-1b-a400m-instruct")
+GRANITE = Model(name=true_shapes.GRANITE)
 ITEMS = 1319  # GSM8K's size, which the peers' margins were set for
 MARGINS = {"vLLM": 8, "SGLang": 5}  # points
 

@@ -9,7 +9,6 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 REPEATS = 5
 
 
@@ -27,6 +26,7 @@ def prepare_mmlu(samples: int) -> str:
     from moeval.case import data_from_environment
     from moeval.models import Checkpoint, Model
     from moeval.tasks.loaded import LoadedTask
+    from true_shapes import GRANITE
 
     def peak_megabytes() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

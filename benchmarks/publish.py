@@ -45,12 +45,17 @@ def detection_tables() -> None:
     again = {row["name"]: row for row in load("detection_float32")}
     faulty = [row for row in canary if row["faulty"]]
     groups = {
-        "faults": faulty,
-        "faults, reporting half": [row for row in faulty if row["half"] == "reporting"],
-        "healthy configurations": [row for row in canary if not row["faulty"]],
+        "canary, faults": faulty,
+        "canary, the reporting half of them": [row for row in faulty if row["half"] == "reporting"],
+        "canary, healthy": [row for row in canary if not row["faulty"]],
     }
     summary = ([label, *(alarms(group, gate) for gate in GATES)] for label, group in groups.items())
-    put_table("detection.md", ["alarms", *GATES], summary)
+    granite = load("detection_granite")
+    on_granite = (
+        [f"Granite, {label}", alarms([row for row in granite if row["faulty"] == faulty], "moeval"), "", "", ""]
+        for label, faulty in (("faults", True), ("healthy", False))
+    )
+    put_table("detection.md", ["alarms", *GATES], [*summary, *on_granite])
 
     def described(row: dict[str, Any]) -> list[object]:
         fault = CATALOG[row["name"].partition("=")[0]]
@@ -74,6 +79,16 @@ def detection_tables() -> None:
         ["fault", "what it does", "points lost", "drift ratio", "moeval", "peers"],
         map(described, faults),
     )
+
+
+def granite_table() -> None:
+    def described(row: dict[str, Any]) -> list[object]:
+        name = f"`{row['name']}`" if row["faulty"] else f"healthy: {row['name']}"
+        outcome = caught_by(row) if row["faulty"] or row["alarms"] else "passed"
+        return [name, row["ratio"], row["lower_bound"], row["worst_token"], outcome]
+
+    heading = ["on Granite", "drift ratio", "its lower bound", "worst token, nats", "moeval"]
+    put_table("detection.md", heading, map(described, load("detection_granite")))
 
 
 def detection_plot() -> None:
@@ -120,3 +135,4 @@ if __name__ == "__main__":
     layer()
     detection_plot()
     detection_tables()
+    granite_table()
