@@ -114,7 +114,7 @@ def run_task(answer: Callable[..., Any], loaded: LoadedTask, questions: list[Que
 
 
 @app.command()
-def peers(tokenizer: str = true_shapes.GRANITE, gsm8k: int = 64, mmlu: int = 228, mmlu_batch_size: int = 16) -> None:
+def peers(tokenizer: str = true_shapes.GRANITE, gsm8k: int = 128, mmlu: int = 570, mmlu_batch_size: int = 16) -> None:
     """lm-eval's `hf` model on subsets, with the GSM8K subset as one batch. Its own task loading is left out."""
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = Checkpoint(Model(name=str(true_shapes.write(Path(folder), true_shapes.qwen3_30b(), tokenizer))))

@@ -79,7 +79,7 @@ class Provenance(Frozen):
 
 
 class Run(Frozen):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2  # 2 adds a reading's `unrounded`
     model: str
     precision: Precision
     engine: EngineReport
@@ -91,7 +91,7 @@ class Run(Frozen):
     @model_validator(mode="before")
     @classmethod
     def _known_format(cls, data: Any) -> Any:
-        return refuse_newer_format(data, 1)
+        return refuse_newer_format(data, 2)
 
 
 def values_of(metrics: dict[str, float], chosen: str) -> list[float]:

@@ -101,7 +101,7 @@ class Runner:
     def logits(self, hidden: torch.Tensor, unrounded: bool = False) -> torch.Tensor:
         self.model.lm_head.unrounded = unrounded
         logits, config = self.model.lm_head(hidden), self.model.config
-        if unrounded and logits.dtype != torch.float32:  # a `setup` put in a head of its own
+        if unrounded and self.config.setup and torch.equal(logits, logits.to(hidden.dtype).to(logits.dtype)):
             self.context.counters["logits_rounded_anyway"] += len(logits)
         if config.model_type == "granitemoe":
             return logits.float().div_(config.logits_scaling)
@@ -137,4 +137,7 @@ class Runner:
         read = np.arange(min(rows, _LOGIT_ROWS))
         tokens = np.arange(rows) % self.model.config.vocab_size
         batch = replace(padding(rows), tokens=tokens, read_rows=read, targets=np.zeros_like(read)[:, None])
-        self.read_out(self.forward(batch.to(self.context.device)), replace(batch, unrounded=tuple(read)))
+        hidden = self.forward(batch.to(self.context.device))
+        self.read_out(hidden, batch)
+        if not self.config.setup:  # which may count on rounded logits
+            self.read_out(hidden, replace(batch, unrounded=tuple(read)))

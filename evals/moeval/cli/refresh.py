@@ -160,7 +160,8 @@ def _probe_lines(row: "Refreshed") -> Iterator[str]:
         yield "  no drift probes: they need 32 items and a healthy distance; refresh with transformers to record them"
         return
     healthy = fmean(probe.healthy for probe in drift.probes)
-    yield f"  {len(drift.probes)} probes in {drift.dtype}, healthy distance {healthy:.4f} nats"
+    finer = "" if drift.healthy_unrounded is None else f", and {drift.healthy_unrounded:.4f} with unrounded logits"
+    yield f"  {len(drift.probes)} probes in {drift.dtype}, healthy distance {healthy:.4f} nats{finer}"
     if drift.coverage:
         yield f"  they {text.coverage(drift.coverage)}"
         if drift.dtype != "float32":

@@ -33,7 +33,7 @@ class Columns(Frozen):
 
 class Distances(Frozen):
     healthy: NonNegativeFloat
-    healthy_odds: NonNegativeFloat
+    healthy_odds: NonNegativeFloat | None = None
 
 
 class Probe(Frozen):
@@ -68,6 +68,11 @@ class Probes(Frozen):
     healthy_p99: NonNegativeFloat
     coverage: Coverage | None
     probes: Annotated[list[Probe], Field(min_length=2)]
+
+    @property
+    def healthy_unrounded(self) -> float | None:
+        distances = [probe.unrounded.healthy for probe in self.probes if probe.unrounded]
+        return fmean(distances) if distances else None
 
 
 class Stored(NamedTuple):

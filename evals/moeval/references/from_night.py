@@ -10,7 +10,7 @@ from typing import NamedTuple
 from moeval.case import DEFAULT_REFERENCES
 from moeval.errors import BadInput
 from moeval.references import replacing
-from moeval.references.evidence import Probe, Probes, Reference
+from moeval.references.evidence import Distances, Probe, Probes, Reference
 from moeval.references.replacing import P99_OVER_MEAN, Options, Refreshed
 from moeval.references.rows import Key
 from moeval.references.store import Store
@@ -91,9 +91,10 @@ def _stores(folders: set[Path], given: Path | None, night: str) -> dict[Path, St
 def _typical(candidates: list[_Candidate], task: str) -> _Candidate:
     """Of the soundest cases' widest runs, the one with the median score: a lucky one would alarm every night."""
 
-    def merit(candidate: _Candidate) -> tuple[int, int, int]:
+    def merit(candidate: _Candidate) -> tuple[int, ...]:
         measured = candidate.run.tasks[task]
-        return -_ACCEPTABLE.index(candidate.record.status), len(measured.items), len(measured.readings)
+        unrounded = any(reading.unrounded for reading in measured.readings)
+        return -_ACCEPTABLE.index(candidate.record.status), len(measured.items), len(measured.readings), unrounded
 
     most = max(map(merit, candidates))
     widest = sorted((c for c in candidates if merit(c) == most), key=lambda c: c.run.tasks[task].score or 0)
@@ -119,7 +120,8 @@ def _as_read(probe: Probe, readings: list[Reading], healthy: float | None) -> Pr
         gaps.append([0.0] * len(picks) + probe.rival_gaps[index])
     first = readings[0]  # prefill, where the engine has it
     logprobs = [probe.logprobs[i] if i in first.unread else round(value, 6) for i, value in enumerate(first.logprobs)]
-    unrounded = probe.unrounded if first.unrounded and healthy is None else None
+    # Later runs must leave their logits unrounded exactly if this one did.
+    unrounded = (probe.unrounded if healthy is None else Distances(healthy=healthy)) if first.unrounded else None
     read = {"logprobs": logprobs, "rivals": rivals, "rival_gaps": gaps, "unrounded": unrounded}
     # The old distance in log-odds would go on gating beside the given one.
     return probe.model_copy(update=read if healthy is None else read | {"healthy": healthy, "healthy_odds": None})

@@ -17,6 +17,7 @@ from moeval.measure import ask, build_questions
 from moeval.models import Checkpoint
 from moeval.references.evidence import DIGEST_LENGTH, Coverage, Distances, Probe, Probes
 from moeval.report.progress import Progress, counter
+from moeval.runs import PATHS
 from moeval.tasks.loaded import LoadedTask, Question
 from moeval.verdict.drift import log_odds
 
@@ -97,6 +98,7 @@ def record_own(
     count: int,
     healthy: tuple[float, float, list[str]],
     progress: Progress,
+    healthy_unrounded: float | None = None,
 ) -> Probes | None:
     """Probes from the engine under test. One engine cannot measure a healthy mean and p99, so they are given."""
     chosen, _ = candidates(task, count, progress)
@@ -105,7 +107,17 @@ def record_own(
     requests = [(question.id, Generate(_prompt(question), TOKENS, ignore_eos=True)) for question in chosen]
     with engine.open(checkpoint, strict=True) as session:
         replies = ask(session, requests, f"{task.name}: probes", progress)
-    traces = [Trace(list(reply.tokens), list(reply.logprobs), [[]] * TOKENS, [[]] * TOKENS) for reply in replies]
+        scored, unrounded = replies, None
+        if healthy_unrounded is not None and "prefill" in getattr(session, "drift_paths", PATHS):
+            pairs = zip(chosen, replies, strict=True)
+            again = [(q.id, Score(_prompt(q), reply.tokens, probe=True, unrounded=True)) for q, reply in pairs]
+            finer = ask(session, again, f"{task.name}: probes, unrounded", progress)
+            if all(reply.unrounded for reply in finer):
+                scored, unrounded = finer, Distances(healthy=healthy_unrounded)
+    traces = [
+        Trace(list(reply.tokens), list(values.logprobs), [[]] * TOKENS, [[]] * TOKENS)
+        for reply, values in zip(replies, scored, strict=True)
+    ]
     distance, p99, source = healthy
     return Probes(
         dtype=engine.precision(checkpoint).dtype,
@@ -113,7 +125,9 @@ def record_own(
         healthy_from=source,
         healthy_p99=p99,
         coverage=None,
-        probes=[_probe(question, trace, distance) for question, trace in zip(chosen, traces, strict=True)],
+        probes=[
+            _probe(question, trace, distance, None, unrounded) for question, trace in zip(chosen, traces, strict=True)
+        ],
     )
 
 

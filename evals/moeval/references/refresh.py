@@ -81,10 +81,12 @@ def _record_probes(
     count = options.probes or (before.asked_for if before else probes.LEAST_PROBES)
     if isinstance(case.engine, Transformers):
         return probes.record_trusted(checkpoint, case.engine, task, count, progress)
+    unrounded = None
     if options.healthy_distance is not None:
         healthy = (options.healthy_distance, P99_OVER_MEAN * options.healthy_distance, ["given by the user"])
     elif before is not None:
         healthy = (fmean(probe.healthy for probe in before.probes), before.healthy_p99, before.healthy_from)
+        unrounded = before.healthy_unrounded
     else:
         return None
-    return probes.record_own(checkpoint, case.engine, task, count, healthy, progress)
+    return probes.record_own(checkpoint, case.engine, task, count, healthy, progress, unrounded)

@@ -168,7 +168,7 @@ def test_a_damaged_log_is_named(log, monkeypatch, damage, message):
     ("damage", "message"),
     [
         (lambda text: text[:-20], "truncated or corrupt"),
-        (lambda text: text.replace('"format":1', '"format":2'), "format 2 is newer"),
+        (lambda text: text.replace('"format":2', '"format":3'), "format 3 is newer"),
         (lambda text: text.replace('"weights":"0123"', '"weights":"random"'), "random weights"),
         (lambda text: text + " " * 2**20, "larger than the limit of 1 MB"),
     ],

@@ -20,6 +20,16 @@ def own_head(model):
     model.lm_head.__class__ = torch.nn.Linear
 
 
+def widened_late(model):
+    own_head(model)
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.float())
+
+
+def biased(model):
+    model.lm_head.bias = torch.nn.Parameter(torch.zeros_like(model.lm_head.weight[:, 0]))
+    model.lm_head.bias.data[11] = 1000
+
+
 def test_only_the_request_that_asks_has_its_logits_left_unrounded():
     plain, unrounded = answer(PLAIN, replace(PLAIN, unrounded=True))
     assert (plain.unrounded, unrounded.unrounded) == (False, True)
@@ -27,9 +37,16 @@ def test_only_the_request_that_asks_has_its_logits_left_unrounded():
     assert plain.logprobs != unrounded.logprobs == pytest.approx(plain.logprobs, abs=0.3)
 
 
-def test_a_head_that_rounds_anyway_is_not_taken_for_one_that_does_not(monkeypatch):
-    monkeypatch.setattr(canary, "own_head", own_head, raising=False)
-    assert answer(replace(PLAIN, unrounded=True), setup="moeval.canary:own_head") == answer(PLAIN)
+@pytest.mark.parametrize("setup", [own_head, widened_late])
+def test_a_head_that_rounds_anyway_is_not_taken_for_one_that_does_not(setup, monkeypatch):
+    monkeypatch.setattr(canary, "setup", setup, raising=False)
+    assert answer(replace(PLAIN, unrounded=True), setup="moeval.canary:setup") == answer(PLAIN)
+
+
+def test_a_setups_change_to_the_head_reaches_both_kinds_of_logits(monkeypatch):
+    monkeypatch.setattr(canary, "setup", biased, raising=False)
+    replies = answer(PLAIN, replace(PLAIN, unrounded=True), setup="moeval.canary:setup")
+    assert [(reply.tokens, reply.unrounded) for reply in replies] == [((11,) * 4, False), ((11,) * 4, True)]
 
 
 def test_a_fault_smaller_than_the_logits_rounding_is_caught():

@@ -40,7 +40,7 @@ def test_matmuls(tokens, activation, dtype):
 @pytest.mark.parametrize("fp8", [False, True])
 def test_matmuls_at_widths_that_the_block_does_not_divide(swap, fp8):
     weights = cases.expert_weights(3, 144, 160, torch.float16, fp8=fp8)
-    cases.check_matmuls(21, 2, weights, torch.float16, Tile(16, 128, 128, 4, 2, swap))
+    cases.check_matmuls(21, 2, weights, torch.float16, Tile(16, 128 if swap else 256, 128, 4, 2, swap))
 
 
 @pytest.mark.parametrize(("tokens", "top_k", "size"), [(1, 1, 8), (9, 3, 1100)])

@@ -4,12 +4,13 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from moeval import GSM8K, Task
+from moeval import GSM8K, Reply, Task
 from moeval.errors import BadInput
 from moeval.models import Checkpoint, Model
 from moeval.tasks import data
 from moeval.tasks.encoding import Encoder
 from moeval.tasks.loaded import LoadedTask
+from moeval.tasks.scoring import score_item
 
 CSV = '"Which, of\nthese?",None,1,NaN,é,B\n' * 5
 CHOICES = [{"question": "Which, of\nthese?", "choices": ["None", "1", "NaN", "é"], "answer": 1}] * 5
@@ -136,6 +137,14 @@ def test_tensorrt_llms_mmlu_generates_two_tokens(tmp_path):
     question = first_question(Task("MMLU_Anatomy", protocol="trtllm"), authors_layout(tmp_path))
     assert [request.max_tokens for request in question.requests] == [2]
     assert "questions (with answers) about  anatomy." in question.instances[0].arguments[0]
+
+
+@pytest.mark.parametrize(("text", "score"), [(" B", 1), ("B.", 1), ("Be", 1), (" A", 0), ("(B", 0), ("", 0)])
+def test_tensorrt_llms_mmlu_checks_the_first_letter(text, score, tmp_path):
+    task = Task("mmlu_anatomy", protocol="trtllm")
+    loaded = LoadedTask(task, authors_layout(tmp_path), Checkpoint(Model(name="canary")).tokenizer)
+    question = next(loaded.questions(loaded.subset(1)))
+    assert score_item(loaded, question, [Reply((), (), "length", text=text)]).score == score
 
 
 def test_a_chat_template_that_prints_today_prints_the_same_day_every_night():

@@ -7,9 +7,9 @@ canary:
       source: transformers
       protocol:
         num_fewshot: 5
-      recorded: '2026-12-25'
-      evidence: evidence/canary_choice/canary-bfloat16-beda512f.json
-      sha256: beda512f525663818bb330a7f7ecad11b2a7d7af63ce4294a3ee95a3c3818031
+      recorded: '2026-12-26'
+      evidence: evidence/canary_choice/canary-bfloat16-3b448f1a.json
+      sha256: 3b448f1a97438fdfbeb412fcc73e8b6c1927ba577f0acd8053fbfbd631509991
   - accuracy: 81.152
     dtype: bfloat16
     quant_algo: FP8_BLOCK_SCALES
@@ -19,9 +19,9 @@ canary:
       source: transformers
       protocol:
         num_fewshot: 5
-      recorded: '2026-12-25'
-      evidence: evidence/canary_choice/canary-bfloat16-cd949a5a.json
-      sha256: cd949a5a454334033377bfcc95d4260b66689c24c7da3551d6af4521d1f1b776
+      recorded: '2026-12-26'
+      evidence: evidence/canary_choice/canary-bfloat16-1906c149.json
+      sha256: 1906c149371a6362cdf7c26b521140608ee156339d3054358d752049a145857c
   - accuracy: 81.152
     dtype: float32
     num_samples: 2048

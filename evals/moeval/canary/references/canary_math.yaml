@@ -8,9 +8,9 @@ canary:
       protocol:
         num_fewshot: 1
         max_gen_toks: 64
-      recorded: '2026-12-25'
-      evidence: evidence/canary_math/canary-bfloat16-0f61496a.json
-      sha256: 0f61496afdf0a8ffd5e701b35ab836530fb82fb597b22be6d3d4dc42e52110bf
+      recorded: '2026-12-26'
+      evidence: evidence/canary_math/canary-bfloat16-0c3fba30.json
+      sha256: 0c3fba301d4d201345204a31460a21abff314ad3212af3b16c2babcc589eac3f
   - accuracy: 83.203
     dtype: bfloat16
     quant_algo: FP8_BLOCK_SCALES
