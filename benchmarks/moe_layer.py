@@ -72,11 +72,12 @@ def measure(name: str, shape: Shape, limits: card.Limits) -> list[dict[str, Any]
 
 
 def main(out: Path) -> None:
-    limits = card.measure_limits()
-    rows = [row for name, shape in SHAPES.items() for row in measure(name, shape, limits)]
+    limits, rows = card.measure_limits(), []
+    for name, shape in SHAPES.items():  # saved as it goes, since Liger's tuning can outlast a job's time limit
+        rows += measure(name, shape, limits)
+        out.write_text(json.dumps({"card": str(limits), "rows": rows}, indent=1))
     large = [row["ms"] for row in rows if row["shape"] != "Granite" and row["tokens"] >= 16]
     print(f"{limits}; over the floor: {statistics.geometric_mean(ms['ours'] / ms['floor'] for ms in large):.2f}×")
-    out.write_text(json.dumps({"card": str(limits), "rows": rows}, indent=1))
 
 
 if __name__ == "__main__":

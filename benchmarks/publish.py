@@ -116,14 +116,18 @@ def detection_plot() -> None:
 def layer() -> None:
     rows = load("moe_layer")["rows"]
     kinds, shapes = list(rows[0]["ms"]), list(dict.fromkeys(row["shape"] for row in rows))
-    lines = ([row["shape"], f"{row['tokens']:,}", *(f"{row['ms'][kind]:.3f}" for kind in kinds)] for row in rows)
+    cells = ([f"{row['ms'][kind]:.3f}" if kind in row["ms"] else "" for kind in kinds] for row in rows)
+    lines = ([row["shape"], f"{row['tokens']:,}", *times] for row, times in zip(rows, cells, strict=True))
     put_table("performance.md", ["shape", "tokens", *kinds], lines)
     figure, panels = plt.subplots(1, len(shapes), figsize=(11, 3.2), layout="constrained", sharey=True)
     for shape, axes in zip(shapes, panels, strict=True):
         own = [row for row in rows if row["shape"] == shape]
         for kind in kinds:
             axes.loglog(
-                [r["tokens"] for r in own], [r["ms"][kind] for r in own], "k:" if kind == "floor" else ".-", label=kind
+                [r["tokens"] for r in own],
+                [r["ms"].get(kind) for r in own],
+                "k:" if kind == "floor" else ".-",
+                label=kind,
             )
         axes.set(title=shape, xlabel="tokens")
     panels[0].set_ylabel("ms")
