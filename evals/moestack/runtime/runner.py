@@ -82,7 +82,7 @@ class Runner:
         return output.last_hidden_state[0]
 
     def read_out(self, hidden: torch.Tensor, batch: Batch) -> Readout:
-        picks, values = np.empty_like(batch.read_rows), np.empty(batch.targets.shape)
+        picks, values = np.empty_like(batch.read_rows), np.empty_like(batch.targets, float)
         in_float32 = np.isin(batch.read_rows, batch.unrounded)
         for unrounded in (False, True):
             reads = np.flatnonzero(in_float32 == unrounded)
