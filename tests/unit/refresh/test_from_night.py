@@ -7,7 +7,7 @@ import pytest
 from moeval import Transformers
 from moeval.engines.trusted.session import TrustedSession
 from moeval.errors import BadInput
-from moeval.references.evidence import Distances, Evidence
+from moeval.references.evidence import Evidence
 from moeval.report.nights import Session, find_nights
 from moeval.yamlfile import read_yaml
 
@@ -96,7 +96,7 @@ def test_a_passing_case_is_taken_into_its_suites_own_folder_with_the_given_dista
 
     (repository / "test_suite.py").write_text(SUITE.replace('"canary"', '"canary"; references = "own"'))
     refresh(*ROW, "--references", "own")
-    assert None not in {field for probe in probes() for field in (probe.healthy_odds, probe.unrounded)}
+    assert None not in {probe.healthy_odds for probe in probes()}
     night("mixed", "-k", "narrow")
     with shifted():
         assert night("mixed", "-k", "wide") == ["PASS", "REGRESSION"]
@@ -104,7 +104,7 @@ def test_a_passing_case_is_taken_into_its_suites_own_folder_with_the_given_dista
     taken = refresh("--from", "results", "--reason", "fewer", "--healthy-distance", "0.05").output
     assert "taken from test_suite.py::TestCanary::test_narrow" in taken
     assert "recorded in own/canary_choice.yaml" in taken
-    assert {(p.healthy, p.healthy_odds, p.unrounded) for p in probes()} == {(0.05, None, Distances(healthy=0.05))}
+    assert {(probe.healthy, probe.healthy_odds) for probe in probes()} == {(0.05, None)}
     with pytest.raises(BadInput, match=r"at most 0\.2 nats"):
         refresh("--from", "results", "--healthy-distance", "5")
 

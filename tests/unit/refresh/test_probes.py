@@ -6,10 +6,11 @@ from moeval import Stack, Task, gate
 from moeval.case import Case
 from moeval.engines.trusted.tracing import Trace
 from moeval.models import Model
-from moeval.references import probes
-from moeval.references.evidence import Evidence
+from moeval.references import from_night, probes
+from moeval.references.evidence import Distances, Evidence
 from moeval.report import text
 from moeval.report.progress import silent
+from unit.verdict import builders
 
 ROW = ("canary", "--task", "canary_choice", "--samples", "4")
 
@@ -47,3 +48,10 @@ def test_a_self_recorded_row_keeps_the_distance_for_unrounded_logits(repository,
     result = gate.check(Case(Model(name="canary"), Stack(), (Task("canary_choice"),), checks=("drift",)))
     assert result.outcome == "PASS"
     assert result.tasks["canary_choice"].drift[0].healthy == pytest.approx(before)
+
+
+@pytest.mark.parametrize(("unrounded", "given", "kept"), [(True, None, 0.001), (True, 0.05, 0.05), (False, None, None)])
+def test_a_row_taken_from_a_night_asks_for_unrounded_logits_only_if_the_night_had_them(unrounded, given, kept):
+    probe = builders.probes().probes[0].model_copy(update={"unrounded": Distances(healthy=0.001)})
+    reading = builders.readings(builders.moved())[0].model_copy(update={"unrounded": unrounded})
+    assert from_night._as_read(probe, [reading], given).unrounded == (kept and Distances(healthy=kept))
