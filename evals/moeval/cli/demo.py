@@ -19,7 +19,7 @@ def demo() -> None:
     """Gate the bundled canary: healthy, and then with a fault that its score cannot see."""
     from moeval import gate
 
-    task = Task("canary_math", samples=256)
+    task = Task("canary_math", samples=64)
     healthy = Case(Model(name=canary.NAME), Stack(), (task,), references=canary.REFERENCES)
     print("The canary is a 7 MB MoE with generated tasks. First, on a healthy stack:\n", flush=True)
     passed = gate.check(healthy)
