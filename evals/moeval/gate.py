@@ -94,7 +94,11 @@ def plan(case: Case, task: LoadedTask, reference: Reference | None, progress: Pr
         _refuse_short_data(task, reference)
     items = set() if case.quick else set(choose_items(task, reference))
     built = {q.id: q for q in build_questions(task, [*items, *(probe.id for probe in probes)], progress)}
-    return Plan(task, [q for q in built.values() if q.id in items], [(probe, built[probe.id]) for probe in probes])
+    stored = reference.evidence.by_id if reference and reference.evidence else {}
+    questions = [
+        task.as_recorded(q, stored[q.id].digest) if q.id in stored else q for q in built.values() if q.id in items
+    ]
+    return Plan(task, questions, [(probe, task.as_recorded(built[probe.id], probe.digest)) for probe in probes])
 
 
 def _refuse_short_data(task: LoadedTask, reference: Reference) -> None:

@@ -59,8 +59,8 @@ def _old_probes(task: LoadedTask, old: Reference | None, progress: Progress) -> 
     if not all(task.has(probe.id) for probe in stored):
         return []
     built = {question.id: question for question in build_questions(task, [probe.id for probe in stored], progress)}
-    same = all(built[probe.id].tokens_hash.startswith(probe.digest) for probe in stored)
-    return [(probe, built[probe.id]) for probe in stored] if same else []
+    pairs = [(probe, task.as_recorded(built[probe.id], probe.digest)) for probe in stored]
+    return pairs if all(question.tokens_hash.startswith(probe.digest) for probe, question in pairs) else []
 
 
 def _median_run(case: Case, checkpoint: Checkpoint, work: Plan, progress: Progress) -> Run:

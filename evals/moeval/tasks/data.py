@@ -10,7 +10,7 @@ from typing import Any
 from pyarrow import parquet
 
 from moeval.errors import BadInput, first_line
-from moeval.files import read_text
+from moeval.files import read_verbatim
 
 Splits = dict[str, list[dict[str, Any]]]
 MAX_BYTES = 64 * 2**20
@@ -64,10 +64,11 @@ def _is_whole(row: dict[str, Any]) -> bool:
 
 
 def _open(path: Path) -> io.StringIO:
-    text = read_text(path, MAX_BYTES)
+    text = read_verbatim(path, MAX_BYTES)
     if not text.strip():
         raise BadInput(f"data file {path} is empty")
-    return io.StringIO(text, newline=None)
+    # In a file of LF lines, a CRLF is a cell's own text, as in one of MMLU's shots.
+    return io.StringIO(text, newline="" if re.search("(?<!\r)\n", text) else None)
 
 
 def _questions(path: Path) -> list[dict[str, Any]]:

@@ -93,11 +93,19 @@ class LoadedTask:
         for name, pairs in itertools.groupby(map(subsets.split_id, subsets.in_file_order(ids)), lambda pair: pair[0]):
             with mock.patch.object(lm_eval.utils.env, "from_string", compile_once):
                 built = self._instances(self.leaves[name], [row for _, row in pairs])
-            prompts = self._prompts(self.leaves[name], built.values())
-            for row, instances in built.items():
-                whole, limit = self._requests(self.leaves[name], instances, prompts), self.task.max_prompt_tokens
-                requests = [replace(request, prompt=request.prompt[-limit:]) for request in whole] if limit else whole
-                yield Question(f"{name}/{row}", instances, requests, truncated=requests != whole)
+            yield from self._encoded(name, built)
+
+    def as_recorded(self, question: Question, digest: str) -> Question:
+        """A reference may hold a prompt's CRLFs as LF. It is then asked that way, so that the two stay comparable."""
+        if "\r\n" not in question.instances[0].arguments[0]:
+            return question
+        name, row = subsets.split_id(question.id)
+        instances = [
+            replace(instance, arguments=(instance.arguments[0].replace("\r\n", "\n"), *instance.arguments[1:]))
+            for instance in question.instances
+        ]
+        [converted] = self._encoded(name, {row: instances})
+        return converted if converted.tokens_hash.startswith(digest) else question
 
     def metric_of(self, leaf: Any) -> str:
         return self.task.metric.partition(",")[0] if self.task.metric else next(iter(leaf.aggregation()))
@@ -169,6 +177,13 @@ class LoadedTask:
             chat_template=chat,
             gen_prefix=leaf.doc_to_prefix(doc),
         )
+
+    def _encoded(self, name: str, built: dict[int, list[Any]]) -> Iterator[Question]:
+        prompts = self._prompts(self.leaves[name], built.values())
+        for row, instances in built.items():
+            whole, limit = self._requests(self.leaves[name], instances, prompts), self.task.max_prompt_tokens
+            requests = [replace(request, prompt=request.prompt[-limit:]) for request in whole] if limit else whole
+            yield Question(f"{name}/{row}", instances, requests, truncated=requests != whole)
 
     def _prompts(self, leaf: Any, items: Iterable[list[Any]]) -> dict[str, Tokens]:
         contexts = list(dict.fromkeys(instance.arguments[0] for instances in items for instance in instances))

@@ -151,3 +151,8 @@ def test_a_chat_template_that_prints_today_prints_the_same_day_every_night():
     tokenizer = Checkpoint(Model(name="canary")).tokenizer
     tokenizer.chat_template = """{{ "It is " + strftime_now('%B %d, %Y') }}: {{ messages[0].content }}"""
     assert Encoder(tokenizer, None).chat([{"role": "user", "content": "hi"}]) == "It is January 01, 2025: hi"
+
+
+def test_a_crlf_inside_a_cell_of_a_file_of_lf_lines_is_kept(tmp_path):
+    authors_layout(tmp_path, lambda text: text.replace("of\n", "of\r\n").encode())
+    assert {doc["question"] for doc in data.mmlu(tmp_path, "anatomy")["dev"]} == {"Which, of\r\nthese?"}
