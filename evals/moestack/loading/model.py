@@ -17,7 +17,6 @@ from moestack.moe.layer import FusedMoE, bind
 from moestack.moe.weights import ExpertWeights, Projection
 from moestack.runtime import attention, memory
 from moestack.runtime.context import Context
-from moestack.runtime.head import Head
 from moestack.transforms.fuse_moe import shard_of, stack_experts
 from moestack.twins.products import Linear
 
@@ -75,7 +74,6 @@ def load_model(folder: Path | None, text_config: Any, config: StackConfig, conte
     for module in model.modules():
         if type(module) is torch.nn.Linear and context.device.type == "cpu":
             module.__class__ = Linear
-    model.lm_head.__class__ = Head
     return model.eval()
 
 

@@ -1,18 +1,27 @@
-"""The model's last product, which can leave its float32 sums unrounded."""
+"""The model's last product, with its float32 sums left unrounded."""
+
+from typing import Any
 
 import torch
 
 from moestack.twins.products import linear
 
 
-class Head(torch.nn.Linear):
-    unrounded = False  # a switch and not an argument, so that what a `setup` patches here is still called
+class UnroundedHead:
+    """Built before a `setup` runs, so it holds the checkpoint's weights whatever becomes of `lm_head`."""
 
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        if not self.unrounded or hidden.dtype == torch.float32:
-            return linear(hidden, self.weight, self.bias)
+    def __init__(self, model: Any, *, may_be_patched: bool) -> None:
+        self.model = model
+        self.weight = model.lm_head.weight.detach()
+        self.may_be_patched = may_be_patched
+
+    def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
         if hidden.is_cuda:
             logits = torch.mm(hidden, self.weight.T, out_dtype=torch.float32)
         else:
             logits = linear(hidden.float(), self.weight.float())
-        return logits if self.bias is None else logits + self.bias
+        if not self.may_be_patched:
+            return logits
+        # The head under test has the last word wherever rounding cannot explain the difference.
+        own = self.model.lm_head(hidden).float()
+        return logits.where(own.isclose(logits, rtol=torch.finfo(hidden.dtype).eps, atol=0), own)

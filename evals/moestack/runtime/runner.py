@@ -19,6 +19,7 @@ from moestack.runtime.batch import Batch, Inputs, Readout, padding
 from moestack.runtime.collectives import Group
 from moestack.runtime.context import Context
 from moestack.runtime.graphs import Graphs
+from moestack.runtime.head import UnroundedHead
 from moestack.transforms import elementwise_fusion, multi_stream_moe
 
 _LOGIT_ROWS = 256  # at once; a row of a large vocabulary takes megabytes
@@ -50,6 +51,7 @@ class Runner:
             elementwise_fusion.apply(self.model, context)
         if config.transforms.multi_stream_moe.enabled:
             multi_stream_moe.apply(self.model, multi_stream_moe.SideStream(context))
+        self.unrounded_head = UnroundedHead(self.model, may_be_patched=bool(config.setup))
         if config.setup:
             import_function(config.setup, "setup")(self.model)
         for hook in recipe.hooks:
@@ -99,10 +101,8 @@ class Runner:
         return Readout(picks.tolist(), values.tolist())
 
     def logits(self, hidden: torch.Tensor, unrounded: bool = False) -> torch.Tensor:
-        self.model.lm_head.unrounded = unrounded
-        logits, config = self.model.lm_head(hidden), self.model.config
-        if unrounded and self.config.setup and torch.equal(logits, logits.to(hidden.dtype).to(logits.dtype)):
-            self.context.counters["logits_rounded_anyway"] += len(logits)
+        head = self.unrounded_head if unrounded and hidden.dtype != torch.float32 else self.model.lm_head
+        logits, config = head(hidden), self.model.config
         if config.model_type == "granitemoe":
             return logits.float().div_(config.logits_scaling)
         if config.model_type == "gemma4_text" and (cap := config.final_logit_softcapping):
@@ -139,5 +139,4 @@ class Runner:
         batch = replace(padding(rows), tokens=tokens, read_rows=read, targets=np.zeros_like(read)[:, None])
         hidden = self.forward(batch.to(self.context.device))
         self.read_out(hidden, batch)
-        if not self.config.setup:  # which may count on rounded logits
-            self.read_out(hidden, replace(batch, unrounded=tuple(read)))
+        self.read_out(hidden, replace(batch, unrounded=tuple(read)))

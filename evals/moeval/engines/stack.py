@@ -33,12 +33,11 @@ class StackSession:
         groups = share_forward_passes(requests)
         jobs = [self._job([requests[index] for index in group]) for group in groups]
         done = self.engine.run(jobs, lambda sequence: advance(1 + len(sequence.alternatives)))
-        replies, can_unround = {}, not self.engine.counters().get("logits_rounded_anyway")
+        replies = {}
         for (leader, *others), sequence in zip(groups, done, strict=True):
             picks = tuple(sequence.picks)
             reason: Any = "scored" if sequence.job.forced else "stop" if sequence.stopped else "length"
-            unrounded = sequence.job.unrounded and can_unround
-            replies[leader] = Reply(picks, tuple(sequence.logprobs), reason, unrounded=unrounded)
+            replies[leader] = Reply(picks, tuple(sequence.logprobs), reason, unrounded=sequence.job.unrounded)
             replies |= {i: Reply(picks, (value,)) for i, value in zip(others, sequence.alternatives, strict=True)}
         return [replies[index] for index in range(len(requests))]
 

@@ -15,7 +15,7 @@ from moeval.tasks.loaded import LoadedTask
 CANARY = Checkpoint(Model(name="canary"))
 SETTINGS = {"device": "cpu", "max_num_tokens": 128, "moe_max_num_tokens": 100, "dtype": "float32"}
 STRENGTHS = {"lost_token": "=8", "offset_wrap": "=32", "wrong_pick": "=3"}
-ELSEWHERE = {planting.GRAPHS, planting.RANKS, planting.EXPERT_PARALLELISM}  # the detection benchmark plants these
+ELSEWHERE = {planting.GRAPHS, planting.RANKS, planting.EXPERT_PARALLELISM}  # only a GPU or ranks fire these
 ON_ONE_CPU = [name for name, fault in faults.CATALOG.items() if ELSEWHERE.isdisjoint(fault.needs)]
 
 
@@ -36,6 +36,12 @@ def replies(fault=None, **changes):
 def test_each_fault_changes_the_answers(name):
     precision = {"quant_algo": "FP8_BLOCK_SCALES"} if planting.FP8 in faults.CATALOG[name].needs else {}
     assert replies(name + STRENGTHS.get(name, ""), **precision) != replies(None, **precision)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["shared_per_rank", "logical_ids_as_slots"])
+def test_a_fault_among_ranks_changes_the_answers(name):
+    assert replies(name, tp_size=2) != replies(None, tp_size=2)
 
 
 @pytest.mark.parametrize(

@@ -17,12 +17,13 @@ def answer(*requests, **settings):
 
 
 def own_head(model):
-    model.lm_head.__class__ = torch.nn.Linear
+    weight = model.lm_head.weight.clone()
+    model.lm_head = torch.nn.Identity()
+    model.lm_head.forward = lambda hidden: hidden @ weight.T
 
 
-def widened_late(model):
-    own_head(model)
-    model.lm_head.register_forward_hook(lambda _, __, logits: logits.float())
+def wrong_in_bfloat16(model):
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits * 0.97 if logits.itemsize == 2 else logits)
 
 
 def biased(model):
@@ -37,10 +38,12 @@ def test_only_the_request_that_asks_has_its_logits_left_unrounded():
     assert plain.logprobs != unrounded.logprobs == pytest.approx(plain.logprobs, abs=0.3)
 
 
-@pytest.mark.parametrize("setup", [own_head, widened_late])
-def test_a_head_that_rounds_anyway_is_not_taken_for_one_that_does_not(setup, monkeypatch):
+@pytest.mark.parametrize(("setup", "healthy"), [(own_head, True), (wrong_in_bfloat16, False)])
+def test_a_setups_head_loses_its_rounding_and_keeps_its_errors(setup, healthy, monkeypatch):
     monkeypatch.setattr(canary, "setup", setup, raising=False)
-    assert answer(replace(PLAIN, unrounded=True), setup="moeval.canary:setup") == answer(PLAIN)
+    request = replace(PLAIN, unrounded=True)
+    [patched], [plain] = answer(request, setup="moeval.canary:setup"), answer(request)
+    assert (patched.logprobs == pytest.approx(plain.logprobs, abs=1e-4)) == healthy
 
 
 def test_a_setups_change_to_the_head_reaches_both_kinds_of_logits(monkeypatch):
