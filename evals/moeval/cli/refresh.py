@@ -162,6 +162,8 @@ def _probe_lines(row: "Refreshed") -> Iterator[str]:
     healthy = fmean(probe.healthy for probe in drift.probes)
     finer = "" if drift.healthy_unrounded is None else f", and {drift.healthy_unrounded:.4f} with unrounded logits"
     yield f"  {len(drift.probes)} probes in {drift.dtype}, healthy distance {healthy:.4f} nats{finer}"
+    if not finer and row.key.precision.dtype != "float32":
+        yield "  no distance for unrounded logits, so the drift check allows the wider one"
     if drift.coverage:
         yield f"  they {text.coverage(drift.coverage)}"
         if drift.dtype != "float32":

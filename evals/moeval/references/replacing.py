@@ -99,12 +99,18 @@ def _dropped(measured: TaskRun, old: Reference) -> int:
 
 
 def _judge(measured: TaskRun, old: Reference | None) -> TaskResult:
-    """Judges on the items that both rows hold. With none in common, only the two scores can be compared."""
+    """Judges on the items that both rows hold. With none in common, the two scores and the old probes remain."""
     if old is None or old.evidence is None:
         return judge(measured, old)
     common = [item for item in measured.items if not incomparable({item.id: item.tokens_hash}, {}, old.evidence)]
     if not common:
-        return judge(measured, replace(old, evidence=None))
+        probes_alone = measured.model_copy(update={"items": [], "score": None})
+        by_drift = judge(probes_alone, old, checks=CHECKS if measured.readings else ())
+        by_score = judge(measured, replace(old, evidence=None))
+        if by_drift.outcome is Outcome.ERROR:
+            return by_drift
+        outcome = Outcome.of([*filter(None, [by_score.score]), *by_drift.drift])
+        return by_score.model_copy(update={"drift": by_drift.drift, "outcome": outcome})
     on_common = measured.model_copy(update={"items": common, "score": 100 * fmean(item.score for item in common)})
     return judge(on_common, old, checks=CHECKS if measured.readings else ("score", "paired"))
 
