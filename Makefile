@@ -27,7 +27,7 @@ test: lint
 	$(PYTEST) -n 2 --dist worksteal -m 'not nightly and not slow' --ignore tests/servers
 
 accuracy: setup
-	$(PYTEST) -n 2 --dist worksteal -m 'not slow' tests/accuracy/test_canary.py
+	$(PYTEST) -n 2 --dist worksteal -m 'not slow' -k 'not items_alone' tests/accuracy/test_canary.py
 
 slow: setup
 	$(PYTEST) -n 2 --dist worksteal -m slow --ignore tests/servers

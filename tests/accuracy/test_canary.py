@@ -4,6 +4,7 @@ import canary_matrix as matrix
 from moeval import AccuracySuite, Stack, Task
 
 HOPPER = pytest.mark.gpu(min_sm=90)
+SLOW_WITH_DRIFT = [row for row in matrix.ON_CPU if "single" not in row and "bf16-eager-ep2" not in row]
 
 
 def tasks(samples=None):
@@ -11,11 +12,11 @@ def tasks(samples=None):
 
 
 def marks_on_cpu(row):
-    return [] if "single" in row or "bf16-eager-ep2" in row else [pytest.mark.slow]
+    return [pytest.mark.slow] if row in SLOW_WITH_DRIFT else []
 
 
-def check_row(gate, row, device, *chosen):
-    engine = gate.check(Stack(**matrix.settings_of(row, device)), *chosen).engine
+def check_row(gate, row, device, *chosen, **options):
+    engine = gate.check(Stack(**matrix.settings_of(row, device)), *chosen, **options).engine
     assert engine.not_exercised == []
     assert matrix.counters_of(row) <= set(engine.counters)
 
@@ -41,6 +42,11 @@ class TestCanaryMoE(AccuracySuite):
     @pytest.mark.parametrize("row", [pytest.param(row, marks=marks_on_cpu(row)) for row in matrix.ON_CPU])
     def test_pairs_on_cpu(self, gate, row):
         check_row(gate, row, "cpu", Task("canary_math", samples=16))
+
+    @pytest.mark.parametrize("row", SLOW_WITH_DRIFT)
+    def test_items_alone_on_cpu(self, gate, row):
+        samples = 64 if "dp2" in row else 32  # each rank's share must fill a step
+        check_row(gate, row, "cpu", Task("canary_math", samples=samples), checks=("score", "paired"))
 
     @HOPPER
     @pytest.mark.parametrize("row", matrix.ON_GPU)
