@@ -31,11 +31,13 @@ from moeval.yamlfile import read_yaml
 SURFACE = json.loads(Path(__file__).with_name("surface.json").read_text())
 SAMPLES = Path(__file__).with_name("samples")
 STORED = {
-    Run: "run.json",
-    Result: "result.json",
-    Evidence: "references/evidence/*/*[0-9a-f].json",
-    Manifest: "results/*/*/session.json",
-    Record: "results/*/*/cases/*.json",
+    "run.json": Run,
+    "format2/run.json": Run,
+    "result.json": Result,
+    "references/evidence/*/*[0-9a-f].json": Evidence,
+    "format2/references/evidence/*/*[0-9a-f].json": Evidence,
+    "results/*/*/session.json": Manifest,
+    "results/*/*/cases/*.json": Record,
 }
 
 
@@ -70,9 +72,9 @@ def is_within(stored, read):
     return stored == read
 
 
-@pytest.mark.parametrize("schema", STORED, ids=lambda schema: schema.__name__)
-def test_a_stored_sample_opens_whole_and_a_newer_format_is_refused(schema):
-    [path] = SAMPLES.glob(STORED[schema])
+@pytest.mark.parametrize("pattern", STORED)
+def test_a_stored_sample_opens_whole_and_a_newer_format_is_refused(pattern):
+    [path], schema = SAMPLES.glob(pattern), STORED[pattern]
     stored = json.loads(path.read_text())
     assert is_within(stored, parse_json(schema, path.read_text(), str(path)).model_dump(mode="json"))
     with pytest.raises(BadInput, match=r"format 99 is newer .* upgrade moeval"):
