@@ -103,16 +103,14 @@ def _judge(measured: TaskRun, old: Reference | None) -> TaskResult:
     if old is None or old.evidence is None:
         return judge(measured, old)
     common = [item for item in measured.items if not incomparable({item.id: item.tokens_hash}, {}, old.evidence)]
-    if not common:
-        probes_alone = measured.model_copy(update={"items": [], "score": None})
-        by_drift = judge(probes_alone, old, checks=CHECKS if measured.readings else ())
-        by_score = judge(measured, replace(old, evidence=None))
-        if by_drift.outcome is Outcome.ERROR:
-            return by_drift
-        outcome = Outcome.of([*filter(None, [by_score.score]), *by_drift.drift])
-        return by_score.model_copy(update={"drift": by_drift.drift, "outcome": outcome})
-    on_common = measured.model_copy(update={"items": common, "score": 100 * fmean(item.score for item in common)})
-    return judge(on_common, old, checks=CHECKS if measured.readings else ("score", "paired"))
+    score = 100 * fmean(item.score for item in common) if common else None
+    shared = measured.model_copy(update={"items": common, "score": score})
+    on_shared = judge(shared, old, checks=CHECKS if measured.readings else ("score", "paired"))
+    if common or on_shared.outcome is Outcome.ERROR:
+        return on_shared
+    by_score = judge(measured, replace(old, evidence=None))
+    outcome = Outcome.of([*filter(None, [by_score.score]), *on_shared.drift])
+    return by_score.model_copy(update={"drift": on_shared.drift, "outcome": outcome})
 
 
 def _fields(row: Refreshed, run: Run, source: Source, reason: str | None) -> dict[str, Any]:
