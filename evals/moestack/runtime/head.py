@@ -8,7 +8,7 @@ from moestack.twins.products import linear
 
 
 class UnroundedHead:
-    """Built before a `setup` runs, so it holds the checkpoint's weights whatever becomes of `lm_head`."""
+    """Built before a `setup` runs, so it still has a weight if that replaces `lm_head`."""
 
     def __init__(self, model: Any, *, may_be_patched: bool) -> None:
         self.model = model
