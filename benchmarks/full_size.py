@@ -2,6 +2,7 @@
 
 python benchmarks/full_size.py granite      all of the default MMLU and GSM8K
 python benchmarks/full_size.py agreement    the same shape, against transformers in float32
+python benchmarks/full_size.py items        the same shape: GPU memory from a tenth of MMLU to all of it
 python benchmarks/full_size.py gemma        the accuracy test's configuration, within 80 GB
 """
 
@@ -60,6 +61,18 @@ def agreement(source: str = true_shapes.GRANITE) -> None:
         refresh.refresh(replace(case, engine=Transformers()), refresh.Options())
         stack = Stack(moe_backend="triton", kv_cache_config={"max_tokens": 2**16})
         print(text.render(gate.check(replace(case, engine=stack, checks=("drift",)))))
+
+
+@app.command()
+def items(source: str = true_shapes.GRANITE) -> None:
+    """The cache has a fixed size, since one that took all free memory would hide growth."""
+    stack = Stack(load_format="dummy", kv_cache_config={"max_tokens": 2**16})
+    for samples in (1400, 14042):
+        torch.cuda.reset_peak_memory_stats()
+        with random_case(transformers.AutoConfig.from_pretrained(source), source, MMLU(samples=samples)) as case:
+            show_run(replace(case, engine=stack))
+        allocated, reserved = torch.cuda.max_memory_allocated() >> 20, torch.cuda.max_memory_reserved() >> 20
+        print(f"{samples:,} items: at most {allocated:,} MiB allocated and {reserved:,} MiB reserved")
 
 
 @app.command()
