@@ -1,4 +1,4 @@
-"""Rewrites the table of tile sizes for Hopper: `python benchmarks/tune_tiles.py`."""
+"""Rewrites the table of tile sizes for Hopper: `python benchmarks/tune_tiles.py`, or with `--no-bf16` FP8's part."""
 
 import itertools
 import json
@@ -10,17 +10,18 @@ from functools import partial
 from typing import Any
 
 import torch
+import typer
 from triton.runtime.errors import OutOfResources
 
 import card
 from layers import SHAPES, Shape, random_tokens, random_weights
 from moestack import twins
 from moestack.kernels.experts import launch_matmul
-from moestack.kernels.tiles import TABLE, Problem, Tile
+from moestack.kernels.tiles import TABLE, Problem, Tile, table
 from moestack.moe.weights import ExpertWeights
 
 TOKENS = (1, 16, 256, 512, 1024, 2048, 8192)
-# rows, columns, depth, warps, stages, swap
+# rows, columns, depth, warps, stages, swap, and bulk if it is on
 CANDIDATES = {
     False: [
         (16, 32, 256, 4, 4, 0), (16, 64, 128, 4, 4, 1), (16, 128, 128, 4, 3, 1),
@@ -34,7 +35,8 @@ CANDIDATES = {
         (16, 128, 128, 4, 6, 1), (32, 64, 128, 4, 4, 0), (32, 128, 128, 4, 3, 1), (32, 128, 128, 4, 4, 1),
         (32, 256, 128, 8, 4, 1), (64, 64, 128, 4, 4, 0), (64, 128, 128, 4, 3, 0), (64, 128, 128, 4, 4, 0),
         (64, 256, 128, 4, 2, 0), (64, 256, 128, 8, 4, 0), (128, 128, 128, 8, 3, 0), (128, 256, 128, 8, 3, 0),
-        (128, 256, 128, 8, 4, 0),
+        (128, 256, 128, 8, 4, 0), (64, 128, 128, 4, 3, 0, 1), (64, 128, 128, 4, 4, 0, 1), (128, 128, 128, 4, 3, 0, 1),
+        (128, 256, 128, 8, 3, 0, 1),
     ],
 }  # fmt: skip
 
@@ -82,19 +84,20 @@ def fastest(problem: Problem, arguments: list[Any], tiles: list[Tile]) -> list[t
     return sorted(timed)
 
 
-def main() -> None:
-    candidates = [(fp8, Tile(*tile[:5], bool(tile[5]))) for fp8, tiles in CANDIDATES.items() for tile in tiles]
+def main(bf16: bool = True) -> None:
+    precisions = (False, True) if bf16 else (True,)
+    candidates = [(fp8, Tile(*tile[:5], *map(bool, tile[5:]))) for fp8 in precisions for tile in CANDIDATES[fp8]]
     with ProcessPoolExecutor(min(16, os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
         candidates = list(itertools.compress(candidates, pool.map(compile_tile, *zip(*candidates, strict=True))))
-    table = []
-    for (name, shape), fp8 in itertools.product(SHAPES.items(), (False, True)):
+    entries = [] if bf16 else [entry for entry in table() if entry[0].itemsize > 1]
+    for (name, shape), fp8 in itertools.product(SHAPES.items(), precisions):
         weights, tiles = random_weights(shape, fp8=fp8), [tile for kind, tile in candidates if kind == fp8]
         for problem, arguments in (pair for tokens in TOKENS for pair in products(shape, weights, tokens)):
             timed = fastest(problem, arguments, tiles)
             print(name, *problem[:3], *(f"{1e6 * time:.0f}us{list(map(int, tile))}" for time, tile in timed))
-            table.append(json.dumps([problem, timed[0][1]]))
-    TABLE.write_text("[\n" + ",\n".join(table) + "\n]\n")
+            entries.append((problem, timed[0][1]))
+    TABLE.write_text("[\n" + ",\n".join(map(json.dumps, entries)) + "\n]\n")
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

@@ -37,6 +37,16 @@ def test_matmuls(shape, activation, tokens, fp8):
     cases.check_matmuls(tokens, 4, weights, BF16)
 
 
+@pytest.mark.parametrize(
+    ("fp8", "tile"), sorted({(problem.itemsize == 1, tile) for problem, tile in tiles.table()}), ids=str
+)
+def test_every_tuned_tile(fp8, tile):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the table is for Hopper")
+    for tokens in (1, 333):
+        cases.check_matmuls(tokens, 4, cases.expert_weights(9, 1040, 176, BF16, bias=True, fp8=fp8), BF16, tile)
+
+
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("rows", [1, 20, 500])
 def test_the_tiles_for_other_cards(rows, fp8):

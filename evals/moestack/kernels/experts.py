@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from moestack.kernels.expert_parts import activate, locate
-from moestack.kernels.fp8 import scaled_matmul
+from moestack.kernels.fp8 import bulk_operands, scaled_matmul
 from moestack.kernels.tiles import Tile, choose_tile
 from moestack.moe.weights import Activation, Projection
 
@@ -86,14 +86,19 @@ def launch_matmul(
     experts, units, depth = projection.stacked.shape
     # The host does not know the routing, so it launches the most tiles that any routing could need.
     row_tiles = min(pairs, experts + pairs // tile.rows)
-    kernel, scaling = (_matmul, ()) if scales is None else (scaled_matmul, (scales, projection.scale))
+    operands: list[torch.Tensor | None] = [inputs, projection.stacked]
+    kernel, options = _matmul, {}
+    if scales is not None:
+        if tile.bulk:
+            operands = [*bulk_operands(tile, inputs, projection.stacked, gated=activation is not None)]
+        kernel, operands, options = scaled_matmul, [*operands, scales, projection.scale], {"BULK": tile.bulk}
     kernel[(row_tiles * -(-units // tile.columns),)](
-        inputs, projection.stacked, *scaling, projection.bias, out, order, starts,
+        *operands, projection.bias, out, order, starts,
         experts, pairs // len(inputs), width, depth,
         activation.alpha if activation else 0.0, activation.limit if activation else 0.0,
         ACTIVATION=activation.kind if activation else None,
         EXPERTS=max(128, 1 << (experts - 1).bit_length()), EVEN=depth % tile.depth == 0,
-        ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, SWAP=tile.swap,
+        ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, SWAP=tile.swap, **options,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 

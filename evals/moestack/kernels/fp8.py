@@ -1,10 +1,14 @@
 """FP8: quantises activations in groups of 128 along each row, and multiplies them by weights scaled in blocks."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moestack.kernels.expert_parts import activate, locate
+from moestack.kernels.tiles import Tile
 from moestack.moe.weights import BLOCK, FP8, FP8_MAX
 
 _ROWS = 16
@@ -36,12 +40,25 @@ def quantize_rows(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return out, scales
 
 
+def bulk_operands(tile: Tile, inputs: torch.Tensor, weights: torch.Tensor, *, gated: bool) -> tuple[Any, Any]:
+    """What `scaled_matmul` takes in their place with BULK."""
+    return (
+        inputs if gated else TensorDescriptor.from_tensor(inputs, [tile.rows, tile.depth]),
+        TensorDescriptor.from_tensor(weights.flatten(0, 1), [tile.columns // 2, tile.depth]),
+    )
+
+
+@triton.jit
+def _load(places, inside, EVEN: tl.constexpr):
+    return tl.load(places) if EVEN else tl.load(places, inside, 0.0)
+
+
 @triton.jit(do_not_specialize=["experts", "top_k"])
 def scaled_matmul(
     inputs, weights, input_scales, weight_scales, bias, out, order, starts,
     experts, top_k, width, depth, alpha, limit,
     ACTIVATION: tl.constexpr, EXPERTS: tl.constexpr, EVEN: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SWAP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SWAP: tl.constexpr, BULK: tl.constexpr,
 ):  # fmt: skip
     # A tile is two halves, each within one scale block: the gate and the up projection, or else neighbouring columns.
     # Scaling a half then takes one multiply-add an element, and only half a tile of further registers.
@@ -63,9 +80,13 @@ def scaled_matmul(
     high_start = low_start + (OUTPUTS - HALF)
     low_unit, high_unit = tl.minimum(low_start + lane, width - 1), tl.minimum(high_start + lane, width - 1)
     low_part, high_part = expert * PARTS, expert * PARTS + (PARTS - 1)
-    low_weights, high_weights = weights + low_part * width * depth, weights + high_part * width * depth
-    low_places, high_places = low_unit[:, None] * depth + inner[None, :], high_unit[:, None] * depth + inner[None, :]
-    left = inputs + source[:, None] * depth + inner[None, :]
+    BULK_INPUTS: tl.constexpr = BULK and ACTIVATION is None  # gate and up gather theirs, row by row
+    if not BULK:
+        low_weights, high_weights = weights + low_part * width * depth, weights + high_part * width * depth
+        low_places = low_unit[:, None] * depth + inner[None, :]
+        high_places = high_unit[:, None] * depth + inner[None, :]
+    if not BULK_INPUTS:
+        left = inputs + source[:, None] * depth + inner[None, :]
     steps, blocks = tl.cdiv(depth, DEPTH), tl.cdiv(width, _BLOCK)
     input_scales += source * steps
     low_scales = weight_scales + (low_part * blocks + low_start // _BLOCK) * steps
@@ -75,12 +96,19 @@ def scaled_matmul(
     high = tl.zeros_like(low)
     by_row, by_low, by_high = tl.load(input_scales), tl.load(low_scales), tl.load(high_scales)
     for step in range(steps):
-        if EVEN:
-            a, b, c = tl.load(left), tl.load(low_weights + low_places), tl.load(high_weights + high_places)
+        inside = (inner < depth - step * DEPTH)[None, :]
+        if BULK_INPUTS:
+            a = inputs.load([first, step * DEPTH])
         else:
-            inside = (inner < depth - step * DEPTH)[None, :]
-            a = tl.load(left, inside, 0.0)
-            b, c = tl.load(low_weights + low_places, inside, 0.0), tl.load(high_weights + high_places, inside, 0.0)
+            a = _load(left, inside, EVEN)
+            left += DEPTH
+        if BULK:  # a copy reads on into the next expert's rows, whose results are not stored
+            b = weights.load([(low_part * width + low_start).to(tl.int32), step * DEPTH])
+            c = weights.load([(high_part * width + high_start).to(tl.int32), step * DEPTH])
+        else:
+            b, c = _load(low_weights + low_places, inside, EVEN), _load(high_weights + high_places, inside, EVEN)
+            low_weights += DEPTH
+            high_weights += DEPTH
         low_factor, high_factor = by_row * by_low, by_row * by_high
         ahead = tl.minimum(step + 1, steps - 1)  # Triton fetches the operands early, but not their scales
         by_row = tl.load(input_scales + ahead)
@@ -91,9 +119,6 @@ def scaled_matmul(
         else:
             low += tl.dot(a, b.T) * low_factor[:, None]
             high += tl.dot(a, c.T) * high_factor[:, None]
-        left += DEPTH
-        low_weights += DEPTH
-        high_weights += DEPTH
 
     if SWAP:
         low, high = low.T, high.T

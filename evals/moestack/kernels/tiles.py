@@ -20,6 +20,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     swap: bool
+    bulk: bool = False  # FP8 only: Hopper's copy engine fetches the operands
 
 
 class Problem(NamedTuple):
@@ -38,8 +39,13 @@ def choose_tile(weight: torch.Tensor, pairs: int, *, gated: bool) -> Tile:
 @functools.lru_cache(maxsize=4096)
 def _choose(device: torch.device, problem: Problem) -> Tile:
     hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-    tuned = [entry for entry in _table() if hopper and entry[0][:2] == problem[:2]]
-    return min(tuned, key=lambda entry: _distance(entry[0], problem))[1] if tuned else default_tile(problem)
+    return (tuned_tile(problem) if hopper else None) or default_tile(problem)
+
+
+def tuned_tile(problem: Problem) -> Tile | None:
+    aligned = problem.depth * problem.itemsize % 16 == 0  # as bulk copies need
+    usable = [(tuned, tile) for tuned, tile in table() if tuned[:2] == problem[:2] and (aligned or not tile.bulk)]
+    return min(usable, key=lambda entry: _distance(entry[0], problem))[1] if usable else None
 
 
 def default_tile(problem: Problem) -> Tile:
@@ -55,5 +61,5 @@ def _distance(tuned: Problem, wanted: Problem) -> float:
 
 
 @functools.cache
-def _table() -> list[tuple[Problem, Tile]]:
+def table() -> list[tuple[Problem, Tile]]:
     return [(Problem(*problem), Tile(*tile)) for problem, tile in json.loads(TABLE.read_text())]

@@ -5,6 +5,7 @@ import torch
 
 import kernel_cases as cases
 from moestack import kernels, twins
+from moestack.kernels import tiles
 from moestack.kernels.tiles import Tile
 from moestack.moe.weights import Activation
 
@@ -41,6 +42,18 @@ def test_matmuls(tokens, activation, dtype):
 def test_matmuls_at_widths_that_the_block_does_not_divide(swap, fp8):
     weights = cases.expert_weights(3, 144, 160, torch.float16, fp8=fp8)
     cases.check_matmuls(21, 2, weights, torch.float16, Tile(16, 128 if swap else 256, 128, 4, 2, swap))
+
+
+@pytest.mark.parametrize("tokens", [1, 21])
+def test_bulk_copies_that_read_into_the_next_expert_change_nothing(tokens):
+    weights = cases.expert_weights(3, 144, 160, torch.float16, fp8=True, bias=True)
+    cases.check_matmuls(tokens, 2, weights, torch.float16, Tile(64, 128, 128, 4, 3, swap=False, bulk=True))
+
+
+def test_a_depth_that_bulk_copies_cannot_take_gets_another_tile():
+    problem, tile = next(entry for entry in tiles.table() if entry[1].bulk)
+    assert tiles.tuned_tile(problem) == tile
+    assert not tiles.tuned_tile(problem._replace(depth=problem.depth + 8)).bulk
 
 
 @pytest.mark.parametrize(("tokens", "top_k", "size"), [(1, 1, 8), (9, 3, 1100)])
