@@ -1,4 +1,9 @@
-"""A whole gate at Qwen3-30B-A3B's shape with random weights: `python benchmarks/end_to_end.py stack`, or `peers`."""
+"""A whole gate at Qwen3-30B-A3B's shape with random weights.
+
+python benchmarks/end_to_end.py stack            moeval's
+python benchmarks/end_to_end.py peers            stock lm-eval's
+python benchmarks/end_to_end.py generate-batch   transformers' own batching
+"""
 
 import math
 import tempfile
@@ -15,6 +20,7 @@ import typer
 from lm_eval.models.huggingface import HFLM
 
 import card
+import stock
 import true_shapes
 from moeval import GSM8K, MMLU, Generate, Score, Stack, Task
 from moeval.case import data_from_environment
@@ -113,32 +119,44 @@ def run_task(answer: Callable[..., Any], loaded: LoadedTask, questions: list[Que
         score_item(loaded, question, [next(replies) for _ in question.requests])
 
 
-@app.command()
-def peers(tokenizer: str = true_shapes.GRANITE, gsm8k: int = 128, mmlu: int = 570, mmlu_batch_size: int = 16) -> None:
-    """lm-eval's `hf` model on subsets, with the GSM8K subset as one batch. Its own task loading is left out."""
+def stock_model(tokenizer: str) -> tuple[Checkpoint, Any]:
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = Checkpoint(Model(name=str(true_shapes.write(Path(folder), true_shapes.qwen3_30b(), tokenizer))))
-        math_items, choice_items = (prepare(t, checkpoint)[1] for t in (GSM8K(samples=gsm8k), MMLU(samples=mmlu)))
+        assert checkpoint.tokenizer  # read while the folder exists
         with torch.device("cuda"):
             model = transformers.AutoModelForCausalLM.from_config(
                 checkpoint.config, experts_implementation="grouped_mm"
             )
-        spread_routing(model.eval())
-        stock = partial(HFLM, model, tokenizer=checkpoint.tokenizer)
-        choices = [instance for question in choice_items for instance in question.instances]
-        timed(f"lm-eval, MMLU, {mmlu} items", partial(stock(batch_size=mmlu_batch_size).loglikelihood, choices, True))
-        generations = [question.instances[0] for question in math_items]
-        for instance in generations:
-            instance.arguments[1].update(max_gen_toks=NEW_TOKENS, min_new_tokens=NEW_TOKENS)
-        timed(f"lm-eval, GSM8K, {gsm8k} items", partial(stock(batch_size=gsm8k).generate_until, generations, True))
-        batched = partial(
-            model.generate_batch,
-            [list(question.requests[0].prompt) for question in math_items],
-            transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1),
-            transformers.ContinuousBatchingConfig(use_cuda_graph=True, max_memory_percent=0.5),
-        )
-        outputs = timed(f"generate_batch, GSM8K, {gsm8k} items", batched)
-        print(f"  {sum(len(output.generated_tokens) for output in outputs.values())} tokens generated")
+    spread_routing(model.eval())
+    return checkpoint, model
+
+
+@app.command()
+def peers(tokenizer: str = true_shapes.GRANITE, mmlu: int = 256) -> None:
+    """lm-eval's `hf` model, without its task loading: GSM8K at the largest batch that fits, and MMLU at several."""
+    checkpoint, model = stock_model(tokenizer)
+    lm = partial(HFLM, model, tokenizer=checkpoint.tokenizer)
+    questions = prepare(GSM8K(), checkpoint)[1]
+    for size in (256, 192, 128, 64, 32):
+        if stock.time_task(lm(batch_size=size), "GSM8K", questions, NEW_TOKENS, sampled_items=size):
+            break
+    questions = prepare(MMLU(), checkpoint)[1]
+    for size in (32, 16, 64, 8):
+        stock.time_task(lm(batch_size=size), "MMLU", questions, steps=1, sampled_items=mmlu)
+
+
+@app.command()
+def generate_batch(tokenizer: str = true_shapes.GRANITE, gsm8k: int = 32) -> None:
+    """transformers' continuous batching, with CUDA graphs."""
+    checkpoint, model = stock_model(tokenizer)
+    batched = partial(
+        model.generate_batch,
+        [list(question.requests[0].prompt) for question in prepare(GSM8K(samples=gsm8k), checkpoint)[1]],
+        transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1),
+        transformers.ContinuousBatchingConfig(use_cuda_graph=True, max_memory_percent=0.5, max_batch_tokens=2048),
+    )
+    outputs = timed(f"generate_batch, GSM8K, {gsm8k} items", batched)
+    print(f"  {sum(len(output.generated_tokens) for output in outputs.values())} tokens generated")
 
 
 if __name__ == "__main__":
