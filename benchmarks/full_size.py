@@ -2,7 +2,7 @@
 
 python benchmarks/full_size.py granite      all of the default MMLU and GSM8K
 python benchmarks/full_size.py agreement    the same shape, against transformers in float32
-python benchmarks/full_size.py items        the same shape: GPU memory from a tenth of MMLU to all of it
+python benchmarks/full_size.py items N      the same shape: GPU memory for N items of MMLU
 python benchmarks/full_size.py gemma        the accuracy test's configuration, within 80 GB
 """
 
@@ -64,15 +64,12 @@ def agreement(source: str = true_shapes.GRANITE) -> None:
 
 
 @app.command()
-def items(source: str = true_shapes.GRANITE) -> None:
+def items(samples: int, source: str = true_shapes.GRANITE) -> None:
     """The cache has a fixed size, since one that took all free memory would hide growth."""
-    stack = Stack(load_format="dummy", kv_cache_config={"max_tokens": 2**16})
-    for samples in (1400, 14042):
-        torch.cuda.reset_peak_memory_stats()
-        with random_case(transformers.AutoConfig.from_pretrained(source), source, MMLU(samples=samples)) as case:
-            show_run(replace(case, engine=stack))
-        allocated, reserved = torch.cuda.max_memory_allocated() >> 20, torch.cuda.max_memory_reserved() >> 20
-        print(f"{samples:,} items: at most {allocated:,} MiB allocated and {reserved:,} MiB reserved")
+    with random_case(transformers.AutoConfig.from_pretrained(source), source, MMLU(samples=samples)) as case:
+        show_run(replace(case, engine=Stack(load_format="dummy", kv_cache_config={"max_tokens": 2**16})))
+    allocated, reserved = torch.cuda.max_memory_allocated() >> 20, torch.cuda.max_memory_reserved() >> 20
+    print(f"at most {allocated:,} MiB allocated and {reserved:,} MiB reserved")
 
 
 @app.command()

@@ -131,7 +131,7 @@ def layer() -> None:
             )
         axes.set(title=shape, xlabel="tokens")
     panels[0].set_ylabel("ms")
-    panels[0].legend(fontsize="small")
+    panels[-1].legend(fontsize="small", loc="lower right")
     figure.savefig(DOCS / "moe_layer.png", dpi=110)
 
 
