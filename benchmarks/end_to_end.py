@@ -155,8 +155,11 @@ def generate_batch(tokenizer: str = true_shapes.GRANITE, gsm8k: int = 32) -> Non
         transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1),
         transformers.ContinuousBatchingConfig(use_cuda_graph=True, max_memory_percent=0.5, max_batch_tokens=2048),
     )
-    outputs = timed(f"generate_batch, GSM8K, {gsm8k} items", batched)
-    print(f"  {sum(len(output.generated_tokens) for output in outputs.values())} tokens generated")
+    outputs = timed(f"generate_batch, GSM8K, {gsm8k} items", batched).values()
+    if [len(output.generated_tokens) for output in outputs] != [NEW_TOKENS] * gsm8k:
+        raise AssertionError("generate_batch left requests unfinished")  # it only logs them
+    starts, ends = zip(*(output.lifespan for output in outputs), strict=True)
+    print(f"  {max(ends) - min(starts):.1f} s without its start-up")
 
 
 if __name__ == "__main__":

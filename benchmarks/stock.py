@@ -64,16 +64,15 @@ def time_task(lm: Any, name: str, questions: list[Question], steps: int, sampled
         return False
     stride = len(every) // max(1, sampled_items // lm.batch_size)
     sample = every[stride // 2 :: stride]
-    first, again = seconds(lm, sample, steps), seconds(lm, sample, steps)
+    scale, plans = padded_tokens(every, steps) / padded_tokens(sample, steps), shapes(every, steps)
+    first = seconds(lm, sample, steps)
+    print(f"{label}: {sum(map(len, sample))} items in {first:.1f} s", flush=True)
+    again = seconds(lm, sample, steps)
+    plan = max(0, first - again) / shapes(sample, steps)
+    whole = scale * again + plans * plan
+    print(f"  {again:.1f} s again; the whole task: {whole:.0f} s, with {plans} plans of {plan:.2f} s", flush=True)
     torch.backends.cuda.enable_cudnn_sdp(False)
     without = seconds(lm, sample, steps)
     torch.backends.cuda.enable_cudnn_sdp(True)
-    items, plan = sum(map(len, sample)), (first - again) / shapes(sample, steps)
-    scale, plans = padded_tokens(every, steps) / padded_tokens(sample, steps), shapes(every, steps)
-    print(
-        f"{label}, {items} items: {first:.1f} s, {again:.1f} s again, {without:.1f} s without cuDNN\n"
-        f"  all {len(questions)}: {scale * again + plans * plan:.0f} s, with {plans} plans of {plan:.2f} s; "
-        f"{scale * without:.0f} s without cuDNN",
-        flush=True,
-    )
+    print(f"  {without:.1f} s without cuDNN; the whole task: {scale * without:.0f} s", flush=True)
     return True
