@@ -133,16 +133,16 @@ def stock_model(tokenizer: str) -> tuple[Checkpoint, Any]:
 
 @app.command()
 def peers(tokenizer: str = true_shapes.GRANITE, mmlu: int = 256) -> None:
-    """lm-eval's `hf` model, without its task loading: GSM8K at the largest batch that fits, and MMLU at several."""
+    """lm-eval's `hf` model, without its task loading: MMLU at several batch sizes, then GSM8K at the largest."""
     checkpoint, model = stock_model(tokenizer)
     lm = partial(HFLM, model, tokenizer=checkpoint.tokenizer)
+    questions = prepare(MMLU(), checkpoint)[1]
+    for size in (32, 16, 64, 8):
+        stock.time_task(lm(batch_size=size), "MMLU", questions, steps=1, sampled_items=mmlu)
     questions = prepare(GSM8K(), checkpoint)[1]
     for size in (256, 192, 128, 64, 32):
         if stock.time_task(lm(batch_size=size), "GSM8K", questions, NEW_TOKENS, sampled_items=size):
             break
-    questions = prepare(MMLU(), checkpoint)[1]
-    for size in (32, 16, 64, 8):
-        stock.time_task(lm(batch_size=size), "MMLU", questions, steps=1, sampled_items=mmlu)
 
 
 @app.command()
