@@ -1,5 +1,6 @@
 """One step's work, packed into a single row of tokens: on the host, and on the device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,6 +8,8 @@ import numpy as np
 import torch
 
 from moestack.runtime.scheduler import Chunk
+
+_UNPICKED = [-1]  # no embedding takes it, so it cannot pass for a token
 
 
 @dataclass(frozen=True)
@@ -48,12 +51,16 @@ class Readout(NamedTuple):
     logprobs: list[list[float]]  # of the batch's targets
 
 
+Pending = Callable[[], Readout]  # waits for a step that has been started
+
+
 def reads(chunk: Chunk) -> range:
     """The positions in `chunk` whose next-token distribution its job needs."""
     return range(max(chunk.start, len(chunk.sequence.job.prompt) - 1), chunk.end)
 
 
 def pack(chunks: list[Chunk], block_size: int) -> Batch:
+    """It may come before the previous step's picks, which `feed` then fills in."""
     tokens: list[int] = []
     read_rows, unrounded, targets = [], [], []
     tables = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), np.int32)
@@ -65,7 +72,7 @@ def pack(chunks: list[Chunk], block_size: int) -> Batch:
             if job.unrounded:
                 unrounded.append(read_rows[-1])
             targets.append((job.forced[step] if job.forced else -1, *(job.alternatives if step == 0 else ())))
-        tokens += sequence.tokens[chunk.start : chunk.end]
+        tokens += sequence.tokens[chunk.start : chunk.end] or _UNPICKED
         table[: len(sequence.blocks)] = sequence.blocks
 
     lengths = np.array([chunk.end for chunk in chunks], np.int32)
@@ -86,6 +93,11 @@ def pack(chunks: list[Chunk], block_size: int) -> Batch:
         targets=np.array([row + (-1,) * (widest - len(row)) for row in targets], np.int64).reshape(-1, widest),
         unrounded=tuple(unrounded),
     )
+
+
+def feed(batch: Batch, chunks: list[Chunk]) -> None:
+    decodes = chunks[: batch.decodes]
+    batch.tokens[: len(decodes)] = [sequence.tokens[start] for sequence, start, _ in decodes]
 
 
 def padding(rows: int) -> Batch:

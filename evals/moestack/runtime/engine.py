@@ -1,14 +1,18 @@
-"""The offline batch engine: schedule, run, record, until every job is done."""
+"""The offline batch engine: schedule, run, record, until every job is done.
+
+The host plans each step while the device runs the one before. So a sequence that stops rides one step more, unread.
+"""
 
 import gc
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from moestack.errors import Refused
-from moestack.runtime.batch import Readout, pack, padding, reads
+from moestack.runtime.batch import Batch, Readout, feed, pack, padding, reads
 from moestack.runtime.blocks import BlockManager
 from moestack.runtime.ranks import ManyRanks, OneRank
 from moestack.runtime.runner import Recipe
@@ -16,6 +20,14 @@ from moestack.runtime.scheduler import Chunk, Scheduler
 from moestack.runtime.sequence import Job, Sequence
 
 _DEALT_TOGETHER = 8  # neighbouring jobs often share a prefix, which only one rank's cache can exploit
+
+
+class Share(NamedTuple):
+    """One data-parallel rank's part of a step."""
+
+    chunks: list[Chunk]
+    batch: Batch
+    readers: list[Sequence]  # the owner of each read row
 
 
 class Engine:
@@ -42,26 +54,30 @@ class Engine:
         sequences = [Sequence(job) for job in jobs]
         for index, sequence in enumerate(sequences):
             self.schedulers[index // _DEALT_TOGETHER % len(self.schedulers)].waiting.append(sequence)
-        while any(scheduler.busy for scheduler in self.schedulers):
-            scheduled = [scheduler.schedule() for scheduler in self.schedulers]
-            for chunks, readout in zip(scheduled, self.execute(scheduled), strict=True):
-                _record(chunks, readout)
-            for scheduler in self.schedulers:
-                for sequence in scheduler.retire():
-                    finished(sequence)
+        step = self._plan()
+        while step:
+            wait, following = self.execute(step), self._plan()
+            for share, readout in zip(step, wait(), strict=False):  # ranks that repeat the first read nothing
+                _record(share.readers, readout, finished)
+            step = following
         return sequences
 
-    def execute(self, scheduled: list[list[Chunk]]) -> list[Readout]:
+    def share_of(self, chunks: list[Chunk]) -> Share:
         # A rank with no sequences still has experts that the others need.
-        batches = [pack(chunks, self.block_size) if chunks else padding(1) for chunks in scheduled]
+        batch = pack(chunks, self.block_size) if chunks else padding(1)
         self._counters.update(
-            steps=1,
-            idle_ranks=scheduled.count([]),
-            computed_tokens=sum(len(batch.tokens) for batch, chunks in zip(batches, scheduled, strict=True) if chunks),
-            decoded_tokens=sum(batch.decodes for batch, chunks in zip(batches, scheduled, strict=True) if chunks),
+            {"computed_tokens": len(batch.tokens), "decoded_tokens": batch.decodes} if chunks else {"idle_ranks": 1}
         )
+        return Share(chunks, batch, [chunk.sequence for chunk in chunks for _ in reads(chunk)])
+
+    def execute(self, step: list[Share]) -> Callable[[], list[Readout]]:
+        """Starts `step`. The result waits for it."""
+        self._counters["steps"] += 1
+        for share in step:
+            feed(share.batch, share.chunks)
+        batches = [share.batch for share in step]
         unread = replace(batches[0], read_rows=batches[0].read_rows[:0])
-        return self.ranks.step(batches + [unread] * (self.config.tp_size - len(batches)))[: len(batches)]
+        return self.ranks.step(batches + [unread] * (self.config.tp_size - len(batches)))
 
     def counters(self) -> dict[str, int]:
         parts = [self.ranks.counters(), *(scheduler.counters for scheduler in self.schedulers)]
@@ -72,6 +88,13 @@ class Engine:
         if self.config.device == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
+
+    def _plan(self) -> list[Share]:
+        for scheduler in self.schedulers:
+            scheduler.retire()
+        if not any(scheduler.busy for scheduler in self.schedulers):
+            return []
+        return [self.share_of(scheduler.schedule()) for scheduler in self.schedulers]
 
     def _refuse_impossible(self, job: Job) -> None:
         limits = {"max_seq_len": self.config.max_seq_len or 0, "kv_cache_config": self.cache_tokens}
@@ -84,9 +107,12 @@ class Engine:
             raise Refused(f"token {largest} is outside the model's vocabulary of {size}: wrong tokenizer?")
 
 
-def _record(chunks: list[Chunk], readout: Readout) -> None:
-    owners = (chunk.sequence for chunk in chunks for _ in reads(chunk))
-    for sequence, pick, logprobs in zip(owners, readout.picks, readout.logprobs, strict=True):
+def _record(readers: list[Sequence], readout: Readout, finished: Callable[[Sequence], None]) -> None:
+    for sequence, pick, logprobs in zip(readers, readout.picks, readout.logprobs, strict=True):
+        if sequence.stopped:
+            continue
         if not sequence.picks:
             sequence.alternatives = logprobs[1 : 1 + len(sequence.job.alternatives)]
         sequence.record(pick, logprobs[0])
+        if sequence.finished:
+            finished(sequence)

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -25,8 +26,9 @@ class OneRank:
         self.runner = Runner(recipe, torch.device(recipe.config.device))
         self.blocks = self.runner.blocks
 
-    def step(self, batches: list[Batch]) -> list[Readout]:
-        return [self.runner.step(batch) for batch in batches]
+    def step(self, batches: list[Batch]) -> Callable[[], list[Readout]]:
+        [pending] = map(self.runner.step, batches)
+        return lambda: [pending()]
 
     def counters(self) -> Counter[str]:
         return self.runner.context.counters
@@ -55,9 +57,10 @@ class ManyRanks:
             self.close()
             raise
 
-    def step(self, batches: list[Batch]) -> list[Readout]:
+    def step(self, batches: list[Batch]) -> Callable[[], list[Readout]]:
         rows = [len(batch.tokens) for batch in batches]
-        return self._ask([(batch, rows) for batch in batches])
+        self._send([(batch, rows) for batch in batches])
+        return self._receive
 
     def counters(self) -> Counter[str]:
         return sum(self._ask([None] * len(self._connections)), Counter())
@@ -73,11 +76,18 @@ class ManyRanks:
         self._meeting.cleanup()
 
     def _ask(self, messages: list[Any]) -> list[Any]:
+        self._send(messages)
+        return self._receive()
+
+    def _send(self, messages: list[Any]) -> None:
+        for connection, message in zip(self._connections, messages, strict=True):
+            with suppress(ConnectionError):  # `_receive` names the dead rank
+                connection.send(message)
+
+    def _receive(self) -> list[Any]:
         answers: dict[Any, Any] = {}
         connection: Any
         try:
-            for connection, message in zip(self._connections, messages, strict=True):
-                connection.send(message)
             while pending := [each for each in self._connections if each not in answers]:
                 for connection in wait(pending):
                     answers[connection] = connection.recv()
@@ -110,7 +120,7 @@ def _serve(rank: int, handles: list[int]) -> None:
                 connection.send(runner.context.counters)
             else:
                 batch, group.rows = message
-                connection.send(runner.step(batch))
+                connection.send(runner.step(batch)())
     except (EOFError, BrokenPipeError, ConnectionResetError, KeyboardInterrupt):
         return  # the scheduler has gone
     except (Refused, CannotRun) as error:

@@ -1,4 +1,4 @@
-"""One rank's model with its cache and graphs: a batch in, a readout out."""
+"""One rank's model with its cache and graphs: a batch in, and a readout once the device is done."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from moestack.loading.model import load_model
 from moestack.resolution import import_function
 from moestack.runtime import memory
 from moestack.runtime.attention import PagedAttention
-from moestack.runtime.batch import Batch, Inputs, Readout, padding
+from moestack.runtime.batch import Batch, Inputs, Pending, Readout, padding
 from moestack.runtime.collectives import Group
 from moestack.runtime.context import Context
 from moestack.runtime.graphs import Graphs
@@ -70,7 +70,7 @@ class Runner:
         context.counters.clear()
 
     @torch.inference_mode()
-    def step(self, batch: Batch) -> Readout:
+    def step(self, batch: Batch) -> Pending:
         inputs = batch.to(self.context.device)
         hidden = self.graphs.replay(inputs) if self.graphs else None
         if hidden is None:
@@ -83,9 +83,8 @@ class Runner:
         output = self.model.model(input_ids=inputs.tokens[None], position_ids=inputs.positions[None], use_cache=False)
         return output.last_hidden_state[0]
 
-    def read_out(self, hidden: torch.Tensor, batch: Batch) -> Readout:
-        picks, values = np.empty_like(batch.read_rows), np.empty_like(batch.targets, float)
-        in_float32 = np.isin(batch.read_rows, batch.unrounded)
+    def read_out(self, hidden: torch.Tensor, batch: Batch) -> Pending:
+        in_float32, parts = np.isin(batch.read_rows, batch.unrounded), []
         for unrounded in (False, True):
             reads = np.flatnonzero(in_float32 == unrounded)
             for start in range(0, len(reads), _LOGIT_ROWS):
@@ -96,9 +95,15 @@ class Runner:
                 )
                 logprobs = self.logits(hidden[rows], unrounded).log_softmax(-1, dtype=torch.float32)
                 best = logprobs.argmax(-1, keepdim=True)
-                values[part] = logprobs.gather(1, torch.where(wanted < 0, best, wanted)).cpu().numpy()
-                picks[part] = best[:, 0].cpu().numpy()
-        return Readout(picks.tolist(), values.tolist())
+                parts.append((part, best[:, 0], logprobs.gather(1, torch.where(wanted < 0, best, wanted))))
+
+        def wait() -> Readout:
+            picks, values = np.empty_like(batch.read_rows), np.empty_like(batch.targets, float)
+            for part, picked, scored in parts:
+                picks[part], values[part] = picked.cpu().numpy(), scored.cpu().numpy()
+            return Readout(picks.tolist(), values.tolist())
+
+        return wait
 
     def logits(self, hidden: torch.Tensor, unrounded: bool = False) -> torch.Tensor:
         head = self.unrounded_head if unrounded and hidden.dtype != torch.float32 else self.model.lm_head

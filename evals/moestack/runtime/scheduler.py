@@ -32,7 +32,8 @@ class Scheduler:
         budget = self.max_num_tokens
         while budget and (len(chunks) < len(self.running) or self._admit()):
             sequence = self.running[len(chunks)]
-            start, end = sequence.computed, min(len(sequence.tokens), sequence.computed + budget)
+            start = sequence.computed
+            end = min(max(len(sequence.tokens), start + 1), start + budget)  # a decode's token may not be picked yet
             if start < len(sequence.job.prompt):
                 self.blocks.publish(sequence, end)
             if end < len(sequence.tokens):
@@ -43,12 +44,13 @@ class Scheduler:
         return chunks
 
     def retire(self) -> list[Sequence]:
-        finished = [sequence for sequence in self.running if sequence.finished]
-        if finished:
-            self.running = [sequence for sequence in self.running if not sequence.finished]
-        for sequence in finished:
+        """Steps run in order, so a sequence can give up its blocks while its last step is under way."""
+        retired = [sequence for sequence in self.running if not sequence.needs_steps]
+        if retired:
+            self.running = [sequence for sequence in self.running if sequence.needs_steps]
+        for sequence in retired:
             self.blocks.release(sequence)
-        return finished
+        return retired
 
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) == self.max_batch_size:

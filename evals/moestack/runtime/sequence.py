@@ -25,7 +25,7 @@ class Job:
 class Sequence:
     job: Job
     tokens: list[int] = field(init=False)
-    computed: int = 0  # tokens in the cache
+    computed: int = 0  # tokens in the cache, once every scheduled step has run
     blocks: list[int] = field(default_factory=list)
     picks: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # of the forced tokens, or else of the picks
@@ -40,8 +40,12 @@ class Sequence:
         return self.stopped or len(self.picks) == self.job.steps
 
     @property
+    def needs_steps(self) -> bool:
+        return not self.stopped and self.computed < self.job.cached_tokens
+
+    @property
     def decoding(self) -> bool:
-        return bool(self.picks) and not self.job.in_prefill
+        return self.computed > len(self.job.prompt) and not self.job.in_prefill
 
     def record(self, pick: int, logprob: float) -> None:
         job = self.job

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from moestack.architectures import architecture_of
-from moestack.runtime.batch import Batch
+from moestack.runtime.batch import Batch, Pending
+from moestack.runtime.engine import Share
 from moestack.runtime.runner import Runner
 from moestack.runtime.scheduler import Chunk
 from moeval.engines.faults.planting import around, moe_layers
@@ -47,15 +48,15 @@ class TappedStack(Stack):
             around(session.engine, "execute", self._execute)
             yield session
 
-    def _execute(self, original: Callable[..., list[_Tapped]], scheduled: list[list[Chunk]]) -> list[_Tapped]:
-        readouts = original(scheduled)
-        for chunks, readout in zip(scheduled, readouts, strict=True):
+    def _execute(self, original: Callable[..., Any], step: list[Share]) -> Callable[[], list[_Tapped]]:
+        readouts = original(step)()
+        for share, readout in zip(step, readouts, strict=False):
             row = 0
-            for chunk in chunks:
+            for chunk in share.chunks:
                 for request in self.watched:
                     self._keep(request, chunk, row, readout)
                 row += chunk.end - chunk.start
-        return readouts
+        return lambda: readouts
 
     def _keep(self, request: Score, chunk: Chunk, row: int, readout: _Tapped) -> None:
         """Another sequence's rows count up to where the two differ: the request may reuse them as its prefix."""
@@ -109,11 +110,12 @@ def _install(watched: list[list[int]], runner: Runner) -> None:
 
     wanted = {pair for tokens in watched for pair in enumerate(tokens)}
 
-    def step(original: Callable[[Batch], Any], batch: Batch) -> _Tapped:
-        picks, logprobs = original(batch)
+    def step(original: Callable[[Batch], Pending], batch: Batch) -> Callable[[], _Tapped]:
+        picks, logprobs = original(batch)()
         pairs = zip(batch.positions.tolist(), batch.tokens.tolist(), strict=True)
         rows = np.flatnonzero([pair in wanted for pair in pairs])
         chosen = torch.from_numpy(rows).to(runner.context.device)
-        return _Tapped(picks, logprobs, rows, {place: b[chosen].float().cpu().numpy() for place, b in buffers.items()})
+        taps = {place: buffer[chosen].float().cpu().numpy() for place, buffer in buffers.items()}
+        return lambda: _Tapped(picks, logprobs, rows, taps)
 
     around(runner, "step", step)

@@ -80,3 +80,46 @@ def test_ranks_agree_with_transformers_and_a_dead_one_is_an_error(kind, changes,
         with pytest.raises(RankFailed, match="rank"):
             engine.run(work)
     assert not any(rank.is_running() for rank in ranks)
+
+
+def test_a_step_is_planned_while_the_one_before_runs():
+    events = []
+
+    def watch(runner):
+        start = runner.step
+
+        def step(batch):
+            wait = start(batch)
+            events.append("start")
+            return lambda: (events.append("wait"), wait())[1]
+
+        runner.step = step
+
+    with tiny.engine(tiny.saved("mixtral")[0], hooks=(watch,), **CPU) as engine:
+        share_of = engine.share_of
+        engine.share_of = lambda chunks: (events.append("plan"), share_of(chunks))[1]
+        engine.run([tiny.Job((5, 6, 7), 3)])
+    assert " ".join(events) == "plan start plan wait start plan wait start wait"
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+def test_sequences_that_stop_and_hand_on_their_blocks_generate_what_transformers_does(reuse):
+    folder, model = tiny.saved("mixtral")
+    ends = [1, 6, 2, None, 5, 1, 3, None]  # of 6 steps
+    work = [
+        tiny.Job(job.prompt, 6, stop=lambda picks, end=end: len(picks) == end)
+        for job, end in zip(tiny.jobs((37, 11, 1, 20, 16, 40, 5, 27)), ends, strict=True)
+    ]
+    announced = []
+    cache = {"max_tokens": 80, "enable_block_reuse": reuse}
+    with tiny.engine(folder, kv_cache_config=cache, max_num_tokens=24, **CPU) as engine:
+        done = engine.run(work, lambda sequence: announced.append((id(sequence), len(sequence.picks))))
+        assert engine.counters()["cache_waits"] > 0
+        assert not any(engine.schedulers[0].blocks.holders)
+    assert sorted(announced) == sorted((id(sequence), end or 6) for sequence, end in zip(done, ends, strict=True))
+    for sequence, end in zip(done, ends, strict=True):
+        prompt = sequence.job.prompt
+        logits = model(torch.tensor([[*prompt, *sequence.picks[:-1]]])).logits[0, len(prompt) - 1 :]
+        best = logits.detach().log_softmax(-1).max(-1)
+        assert (sequence.picks, len(sequence.picks)) == (best.indices.tolist(), end or 6)
+        assert sequence.logprobs == pytest.approx(best.values.tolist(), abs=1e-4)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from moestack.runtime.batch import Batch, Readout
+from moestack.runtime.batch import Batch, Pending
 from moestack.runtime.runner import Runner
 from moeval.engines.faults import planting
 from moeval.engines.faults.planting import Fault, around, graph_size, mark_rows, moe_layers, replace_moe_output
@@ -55,7 +55,7 @@ def frozen_positions(runner: Runner, _: float) -> None:
 def stale_workspace(runner: Runner, blocks: int) -> None:
     """Decode graphs write to a freed workspace, where this many blocks of the first layer's cache now lie."""
 
-    def step(original: Callable[[Batch], Readout], batch: Batch) -> Readout:
+    def step(original: Callable[[Batch], Pending], batch: Batch) -> Pending:
         if graph_size(runner, batch):
             runner.layers[0].self_attn.paged.cache[1][:blocks] = 0
         return original(batch)
@@ -142,11 +142,11 @@ def wrong_pick(runner: Runner, period: int) -> None:
     """In decode, one pick in this many is the neighbouring token id, while every log-probability is right."""
     pick = _one_in(period)
 
-    def step(original: Callable[[Batch], Readout], batch: Batch) -> Readout:
-        readout = original(batch)
+    def step(original: Callable[[Batch], Pending], batch: Batch) -> Pending:
+        readout = original(batch)()
         for row in pick(min(batch.decodes, len(readout.picks))):
             readout.picks[row] = abs(readout.picks[row] - 1)
-        return readout
+        return lambda: readout
 
     around(runner, "step", step)
 

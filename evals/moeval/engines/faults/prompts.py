@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from moestack.runtime.engine import Engine
+from moestack.runtime.engine import Engine, Share
 from moestack.runtime.scheduler import Chunk
 from moestack.runtime.sequence import Job, Sequence
 from moeval.engines.faults.planting import REUSE, Fault, around
@@ -45,19 +45,17 @@ def stale_block(engine: Engine, _: float) -> None:
     last_reused: dict[Sequence, int] = {}
     _on_reuse(engine, lambda sequence: last_reused.update({sequence: sequence.computed // engine.block_size - 1}))
 
-    def execute(original: Callable[..., Any], scheduled: list[list[Chunk]]) -> Any:
-        true = {
-            c.sequence: list(c.sequence.blocks) for chunks in scheduled for c in chunks if c.sequence in last_reused
-        }
+    def share_of(original: Callable[[list[Chunk]], Share], chunks: list[Chunk]) -> Share:
+        true = {chunk.sequence: list(chunk.sequence.blocks) for chunk in chunks if chunk.sequence in last_reused}
         for sequence in true:
             sequence.blocks[last_reused[sequence]] = sequence.blocks[0]
         try:
-            return original(scheduled)
+            return original(chunks)
         finally:
             for sequence, blocks in true.items():
                 sequence.blocks = blocks
 
-    around(engine, "execute", execute)
+    around(engine, "share_of", share_of)
 
 
 def reused_length(engine: Engine, tokens: int) -> None:
