@@ -1,6 +1,7 @@
 """Text to token ids, by the rules of lm-eval's `hf` model."""
 
 import datetime
+import itertools
 import os
 import re
 from typing import Any
@@ -14,6 +15,7 @@ from moeval.errors import BadInput, first_line
 TEMPLATE_DATE = datetime.datetime(2025, 1, 1)
 _ENDING = 96  # characters
 _ANCHOR = 8  # tokens that must come out the same with and without what precedes the ending
+_TOGETHER = 128  # texts; enough for the tokenizer's threads, whose full results take much memory
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 
@@ -47,8 +49,7 @@ class Encoder:
 
     def encode(self, texts: list[str]) -> list[Tokens]:
         """`texts` all start alike. One that starts with BOS, as from a chat template, never gets a second."""
-        bos = self.tokenizer.bos_token
-        has_bos = bool(bos) and texts[0].startswith(bos)
+        has_bos = self._has_bos(texts[0])
         rows = self.tokenizer(texts, add_special_tokens=self.add_bos_token is None and not has_bos, verbose=False)
         start = (self.tokenizer.bos_token_id,) if self.add_bos_token and not has_bos else ()
         return [(*start, *row) for row in rows["input_ids"]]
@@ -57,7 +58,8 @@ class Encoder:
         """What `encode` gives for each text alone. An opening that all share, such as MMLU's shots, is encoded once."""
         cut = len(os.path.commonprefix(texts)) - _ENDING  # noqa: RUF071 (text, not paths)
         if cut < _ENDING:
-            return [tokens for text in texts for tokens in self.encode([text])]
+            groups = itertools.groupby(enumerate(texts), lambda pair: (pair[0] // _TOGETHER, self._has_bos(pair[1])))
+            return [tokens for _, group in groups for tokens in self.encode([text for _, text in group])]
         [whole], ends = self.encode(texts[:1]), self.encode([text[cut:] for text in texts])
         # Past its first few tokens, the first text's end is encoded as it is in the whole. Others join it there.
         shared = len(common_prefix(whole[::-1], ends[0][::-1]))
@@ -80,3 +82,6 @@ class Encoder:
             if before[-_ANCHOR:] == prompt[-_ANCHOR:]:
                 break
         return prompt, [whole[len(before) :] for whole in wholes]
+
+    def _has_bos(self, text: str) -> bool:
+        return bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)

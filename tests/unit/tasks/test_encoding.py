@@ -36,3 +36,11 @@ def test_prompts_that_share_an_opening_get_the_tokens_that_each_would_get_alone(
     for opening in openings:
         texts = [opening + words(chance, chance.randrange(30)) for _ in range(20)]
         assert encoder.encode_prompts(texts) == [encoder.encode([text])[0] for text in texts]
+
+
+def test_unrelated_prompts_get_one_bos_each_whether_or_not_their_text_has_it():
+    encoder, chance = Encoder(trained("byte-level BPE", "<s> $A"), None), random.Random(2)
+    texts = [chance.choice(["<s>", "", "", ""]) + words(chance, 9) for _ in range(300)]
+    encoded = encoder.encode_prompts(texts)
+    assert encoded == [encoder.encode([text])[0] for text in texts]
+    assert {tokens.count(0) for tokens in encoded} == {1}
