@@ -42,8 +42,8 @@ def timed(label: str, work: Callable[[], Any]) -> Any:
     return result
 
 
-def prepare(task: Task, checkpoint: Checkpoint) -> tuple[LoadedTask, list[Question]]:
-    loaded = LoadedTask(task, data_from_environment(), checkpoint.tokenizer)
+def prepare(task: Task, tokenizer: Any) -> tuple[LoadedTask, list[Question]]:
+    loaded = LoadedTask(task, data_from_environment(), tokenizer)
     return loaded, list(loaded.questions(loaded.subset(task.samples)))
 
 
@@ -74,12 +74,22 @@ def gsm8k_floor(config: Any, prompts: list[int], limits: card.Limits) -> str:
 def stack(tokenizer: str = true_shapes.GRANITE, profile: bool = False) -> None:
     limits, touched = card.measure_limits(), torch.zeros(2, device="cuda")
 
+    spans: list[tuple[Any, Any]] = []
+
+    def clocked(step: Callable[[Any], Any], batch: Any) -> Any:
+        spans.append((torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)))
+        spans[-1][0].record()
+        pending = step(batch)
+        spans[-1][1].record()
+        return pending
+
     def watch(runner: Any) -> None:
         def count(_: Any, inputs: tuple[torch.Tensor, ...]) -> None:
             touched[0] += torch.zeros(128, device="cuda").scatter_(0, inputs[1].flatten(), 1.0).sum()
             touched[1] += 1
 
         spread_routing(runner.model)
+        runner.step = partial(clocked, runner.step)
         runner.layers[-1].mlp.experts.register_forward_pre_hook(count)
 
     with tempfile.TemporaryDirectory() as folder:
@@ -89,9 +99,11 @@ def stack(tokenizer: str = true_shapes.GRANITE, profile: bool = False) -> None:
             answer([Generate((7,) * length, 2) for length in (3000, 300, 40)])  # compiles the prefill kernels
             probes = []
             for task in (MMLU(), GSM8K()):
-                loaded, questions = timed(f"{task.name}: prompts", partial(prepare, task, checkpoint))
+                loaded, questions = timed(f"{task.name}: prompts", partial(prepare, task, checkpoint.tokenizer))
                 touched.zero_()
+                spans.clear()
                 timed(f"{task.name}: {len(questions)} items", partial(run_task, answer, loaded, questions))
+                print(f"  {sum(start.elapsed_time(end) for start, end in spans) / 1000:.1f} s in {len(spans)} steps")
                 print(f"  an average step reaches {touched[0] / touched[1]:.0f} of the last layer's 128 experts")
                 prompts = [question.requests[0].prompt for question in questions[:: len(questions) // 32]]
                 probes.append(
@@ -119,28 +131,25 @@ def run_task(answer: Callable[..., Any], loaded: LoadedTask, questions: list[Que
         score_item(loaded, question, [next(replies) for _ in question.requests])
 
 
-def stock_model(tokenizer: str) -> tuple[Checkpoint, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        checkpoint = Checkpoint(Model(name=str(true_shapes.write(Path(folder), true_shapes.qwen3_30b(), tokenizer))))
-        assert checkpoint.tokenizer  # read while the folder exists
-        with torch.device("cuda"):
-            model = transformers.AutoModelForCausalLM.from_config(
-                checkpoint.config, experts_implementation="grouped_mm"
-            )
+def stock_model(tokenizer: str) -> tuple[Any, Any]:
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            true_shapes.qwen3_30b(), dtype=torch.bfloat16, experts_implementation="grouped_mm"
+        )
     spread_routing(model.eval())
-    return checkpoint, model
+    return transformers.AutoTokenizer.from_pretrained(tokenizer), model
 
 
 @app.command()
-def peers(tokenizer: str = true_shapes.GRANITE, mmlu: int = 256) -> None:
+def peers(tokenizer: str = true_shapes.GRANITE, mmlu: int = 256, gsm8k: bool = True) -> None:
     """lm-eval's `hf` model, without its task loading: MMLU at several batch sizes, then GSM8K at the largest."""
-    checkpoint, model = stock_model(tokenizer)
-    lm = partial(HFLM, model, tokenizer=checkpoint.tokenizer)
-    questions = prepare(MMLU(), checkpoint)[1]
-    for size in (32, 16, 64, 8):
+    encoder, model = stock_model(tokenizer)
+    lm = partial(HFLM, model, tokenizer=encoder)
+    questions = prepare(MMLU(), encoder)[1]
+    for size in (32, 16, 64, 8) if mmlu else ():
         stock.time_task(lm(batch_size=size), "MMLU", questions, steps=1, sampled_items=mmlu)
-    questions = prepare(GSM8K(), checkpoint)[1]
-    for size in (256, 192, 128, 64, 32):
+    questions = prepare(GSM8K(), encoder)[1]
+    for size in (256, 192, 128, 64, 32) if gsm8k else ():
         if stock.time_task(lm(batch_size=size), "GSM8K", questions, NEW_TOKENS, sampled_items=size):
             break
 
@@ -148,10 +157,10 @@ def peers(tokenizer: str = true_shapes.GRANITE, mmlu: int = 256) -> None:
 @app.command()
 def generate_batch(tokenizer: str = true_shapes.GRANITE, gsm8k: int = 32) -> None:
     """transformers' continuous batching, with CUDA graphs."""
-    checkpoint, model = stock_model(tokenizer)
+    encoder, model = stock_model(tokenizer)
     batched = partial(
         model.generate_batch,
-        [list(question.requests[0].prompt) for question in prepare(GSM8K(samples=gsm8k), checkpoint)[1]],
+        [list(question.requests[0].prompt) for question in prepare(GSM8K(samples=gsm8k), encoder)[1]],
         transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1),
         transformers.ContinuousBatchingConfig(use_cuda_graph=True, max_memory_percent=0.5, max_batch_tokens=2048),
     )

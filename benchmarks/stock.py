@@ -62,7 +62,7 @@ def time_task(lm: Any, name: str, questions: list[Question], steps: int, sampled
     if not fits(lm, every[0]):
         print(f"{label}: out of memory", flush=True)
         return False
-    stride = len(every) // max(1, sampled_items // lm.batch_size)
+    stride = max(1, len(every) // max(1, sampled_items // lm.batch_size))
     sample = every[stride // 2 :: stride]
     scale, plans = padded_tokens(every, steps) / padded_tokens(sample, steps), shapes(every, steps)
     first = seconds(lm, sample, steps)
