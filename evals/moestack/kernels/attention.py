@@ -114,6 +114,14 @@ def _attend(
     tl.store(out + places, result.to(out.dtype.element_ty), real[:, None] & in_value)
 
 
+def _tile(head_bytes: int, itemsize: int, *, decode: bool) -> tuple[int, int, int]:
+    """Rows, columns and pipeline stages."""
+    if not decode and (head_bytes, itemsize) == (256, 2):  # the commonest head, tuned on Hopper
+        return 128, 32, 5
+    rows = 1 if decode else min(64, 65536 // itemsize // head_bytes)
+    return rows, max(16, min(64, 16384 // head_bytes)), 3 if head_bytes <= 1024 else 1
+
+
 def paged_attention(
     query: torch.Tensor,
     keys: torch.Tensor,
@@ -133,13 +141,13 @@ def paged_attention(
     for decode, first, count in ((True, 0, inputs.decodes), (False, inputs.decodes, prefills)):
         if count == 0:
             continue
-        rows = least_rows if decode else max(least_rows, min(64, 65536 // query.itemsize // head_bytes))
+        rows, columns, stages = _tile(head_bytes, query.itemsize, decode=decode)
+        rows = max(least_rows, rows)
         tiles = count if decode else (len(query) - first) // (rows // group) + count
         _attend[(tiles * kv_heads,)](
             query, keys, values, out, sinks, inputs.starts, inputs.lengths, inputs.block_tables,
             first, count, inputs.block_tables.stride(0), *query.stride()[:2], scale, window or _NO_WINDOW,
             KV_HEADS=kv_heads, GROUP=group, PAGE=page, DECODE=decode,
             KEY_DIM=key_dim, VALUE_DIM=value_dim, KEY_LANES=key_lanes, VALUE_LANES=value_lanes,
-            ROWS=rows, COLUMNS=max(16, min(64, 16384 // head_bytes)),
-            num_warps=8 if value_lanes > 256 else 4, num_stages=3 if head_bytes <= 1024 else 1,
+            ROWS=rows, COLUMNS=columns, num_warps=8 if value_lanes > 256 else 4, num_stages=stages,
         )  # fmt: skip
