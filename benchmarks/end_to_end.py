@@ -103,7 +103,9 @@ def stack(tokenizer: str = true_shapes.GRANITE, profile: bool = False) -> None:
                 touched.zero_()
                 spans.clear()
                 timed(f"{task.name}: {len(questions)} items", partial(run_task, answer, loaded, questions))
-                print(f"  {sum(start.elapsed_time(end) for start, end in spans) / 1000:.1f} s in {len(spans)} steps")
+                print(
+                    f"  {sum(start.elapsed_time(end) for start, end in spans) / 1000:.1f} s within {len(spans)} steps"
+                )
                 print(f"  an average step reaches {touched[0] / touched[1]:.0f} of the last layer's 128 experts")
                 prompts = [question.requests[0].prompt for question in questions[:: len(questions) // 32]]
                 probes.append(

@@ -74,3 +74,23 @@ def test_streams_and_fusion_stay_right_over_1000_replays_with_allocator_churn(ki
             assert torch.equal(tiny.logprobs(engine, work), first)
             del litter
         assert engine.counters()["side_stream_forks"] >= 2000
+
+
+def test_starting_a_step_never_waits_for_the_device():
+    def forbid_waiting(runner):
+        start = runner.step
+
+        def step(batch):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return start(batch)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+        runner.step = step
+
+    (folder, model), work = tiny.saved("qwen3_moe"), tiny.jobs((200, 20, 80))
+    with tiny.engine(folder, cuda_graph_config=GRAPHS, max_num_tokens=256, hooks=(forbid_waiting,)) as engine:
+        torch.testing.assert_close(tiny.logprobs(engine, work), tiny.expected_logprobs(model, work), atol=1e-4, rtol=0)
+        counters = engine.counters()
+    assert counters["steps"] > counters["graph_replays"] + counters.get("piecewise_replays", 0) > 0

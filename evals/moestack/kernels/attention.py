@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from moestack.kernels.tiles import is_hopper
 from moestack.runtime.batch import Inputs
 
 _NO_WINDOW = 2**30
@@ -114,11 +115,11 @@ def _attend(
     tl.store(out + places, result.to(out.dtype.element_ty), real[:, None] & in_value)
 
 
-def _tile(head_bytes: int, itemsize: int, *, decode: bool) -> tuple[int, int, int]:
+def _tile(query: torch.Tensor, head_bytes: int, *, decode: bool) -> tuple[int, int, int]:
     """Rows, columns and pipeline stages."""
-    if not decode and (head_bytes, itemsize) == (256, 2):  # the commonest head, tuned on Hopper
+    if not decode and (head_bytes, query.itemsize) == (256, 2) and is_hopper(query.device):  # the commonest head, tuned
         return 128, 32, 5
-    rows = 1 if decode else min(64, 65536 // itemsize // head_bytes)
+    rows = 1 if decode else min(64, 65536 // query.itemsize // head_bytes)
     return rows, max(16, min(64, 16384 // head_bytes)), 3 if head_bytes <= 1024 else 1
 
 
@@ -141,7 +142,7 @@ def paged_attention(
     for decode, first, count in ((True, 0, inputs.decodes), (False, inputs.decodes, prefills)):
         if count == 0:
             continue
-        rows, columns, stages = _tile(head_bytes, query.itemsize, decode=decode)
+        rows, columns, stages = _tile(query, head_bytes, decode=decode)
         rows = max(least_rows, rows)
         tiles = count if decode else (len(query) - first) // (rows // group) + count
         _attend[(tiles * kv_heads,)](

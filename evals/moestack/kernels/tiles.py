@@ -38,8 +38,12 @@ def choose_tile(weight: torch.Tensor, pairs: int, *, gated: bool) -> Tile:
 
 @functools.lru_cache(maxsize=4096)
 def _choose(device: torch.device, problem: Problem) -> Tile:
-    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-    return (tuned_tile(problem) if hopper else None) or default_tile(problem)
+    return (tuned_tile(problem) if is_hopper(device) else None) or default_tile(problem)
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def tuned_tile(problem: Problem) -> Tile | None:

@@ -1,6 +1,6 @@
 """The offline batch engine: schedule, run, record, until every job is done.
 
-The host plans each step while the device runs the one before. So a sequence that stops rides one step more, unread.
+The host plans each step while the device runs the one before. So a sequence that stops may ride one more, unread.
 """
 
 import gc
@@ -49,6 +49,8 @@ class Engine:
         self._counters: Counter[str] = Counter()
 
     def run(self, jobs: list[Job], finished: Callable[[Sequence], None] = lambda _: None) -> list[Sequence]:
+        if any(scheduler.busy for scheduler in self.schedulers):  # its cache offers blocks that were never computed
+            raise RuntimeError("an earlier run on this engine was interrupted; open a new one")
         for job in jobs:
             self._refuse_impossible(job)
         sequences = [Sequence(job) for job in jobs]
@@ -59,22 +61,24 @@ class Engine:
             wait, following = self.execute(step), self._plan()
             for share, readout in zip(step, wait(), strict=False):  # ranks that repeat the first read nothing
                 _record(share.readers, readout, finished)
-            step = following
+            wanted = any(not chunk.sequence.stopped for share in following for chunk in share.chunks)
+            step = following if wanted else self._plan()
         return sequences
 
     def share_of(self, chunks: list[Chunk]) -> Share:
         # A rank with no sequences still has experts that the others need.
         batch = pack(chunks, self.block_size) if chunks else padding(1)
-        self._counters.update(
-            {"computed_tokens": len(batch.tokens), "decoded_tokens": batch.decodes} if chunks else {"idle_ranks": 1}
-        )
         return Share(chunks, batch, [chunk.sequence for chunk in chunks for _ in reads(chunk)])
 
     def execute(self, step: list[Share]) -> Callable[[], list[Readout]]:
         """Starts `step`. The result waits for it."""
         self._counters["steps"] += 1
-        for share in step:
-            feed(share.batch, share.chunks)
+        for chunks, batch, _ in step:
+            feed(batch, chunks)
+            decoded = sum(not chunk.sequence.stopped for chunk in chunks[: batch.decodes])
+            self._counters.update(
+                {"computed_tokens": len(batch.tokens), "decoded_tokens": decoded} if chunks else {"idle_ranks": 1}
+            )
         batches = [share.batch for share in step]
         unread = replace(batches[0], read_rows=batches[0].read_rows[:0])
         return self.ranks.step(batches + [unread] * (self.config.tp_size - len(batches)))

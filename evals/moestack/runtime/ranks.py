@@ -91,8 +91,10 @@ class ManyRanks:
             while pending := [each for each in self._connections if each not in answers]:
                 for connection in wait(pending):
                     answers[connection] = connection.recv()
-                    if isinstance(answers[connection], Exception):
-                        raise answers[connection]
+                # Only now, so that a dead rank is named before another's complaint about it.
+                for answer in answers.values():
+                    if isinstance(answer, Exception):
+                        raise answer
         except (EOFError, ConnectionError):
             raise RankFailed(f"rank {self._connections.index(connection)} died") from None
         return [answers[each] for each in self._connections]

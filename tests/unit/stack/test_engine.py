@@ -123,3 +123,23 @@ def test_sequences_that_stop_and_hand_on_their_blocks_generate_what_transformers
         best = logits.detach().log_softmax(-1).max(-1)
         assert (sequence.picks, len(sequence.picks)) == (best.indices.tolist(), end or 6)
         assert sequence.logprobs == pytest.approx(best.values.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("max_num_tokens", [64, 4])
+def test_a_row_that_rides_after_its_stop_is_not_counted_as_decode(max_num_tokens):
+    with tiny.engine(tiny.saved("mixtral")[0], max_num_tokens=max_num_tokens, **CPU) as engine:
+        engine.run([tiny.Job((first, 6, 7), 5, stop=lambda _: True) for first in (3, 4, 5)])
+        assert "decoded_tokens" not in engine.counters()
+        assert engine.counters()["steps"] == (1 if max_num_tokens == 64 else 3)
+
+
+def test_an_interrupted_engine_refuses_to_run_again():
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    work = [tiny.Job((5,), 1), *tiny.jobs((60,))]
+    with tiny.engine(tiny.saved("mixtral")[0], max_num_tokens=20, **CPU) as engine:
+        with pytest.raises(KeyboardInterrupt):
+            engine.run(work, interrupt)
+        with pytest.raises(RuntimeError, match="interrupted"):
+            engine.run(work)
