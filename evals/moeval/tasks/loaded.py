@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import lm_eval.utils
 from lm_eval.api.metrics import mean
@@ -18,7 +17,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 
 from moeval.engines.protocol import Generate, Request, Score, Tokens
 from moeval.errors import BadInput
-from moeval.tasks import subsets
+from moeval.tasks import subsets, templates
 from moeval.tasks.catalog import load_leaves
 from moeval.tasks.encoding import Encoder
 from moeval.tasks.spec import Protocol, Task
@@ -88,10 +87,8 @@ class LoadedTask:
         """Each item's requests, in file order."""
         for unknown in itertools.filterfalse(self.has, ids):
             raise BadInput(f"task {self.name!r} has no item {unknown!r}")
-        # lm-eval compiles its templates again for every shot of every item, which is most of its cost.
-        compile_once = functools.cache(lm_eval.utils.env.from_string)
         for name, pairs in itertools.groupby(map(subsets.split_id, subsets.in_file_order(ids)), lambda pair: pair[0]):
-            with mock.patch.object(lm_eval.utils.env, "from_string", compile_once):
+            with templates.compiled_once():
                 built = self._instances(self.leaves[name], [row for _, row in pairs])
             yield from self._encoded(name, built)
 

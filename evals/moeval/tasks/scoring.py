@@ -9,6 +9,7 @@ from lm_eval.models.utils import postprocess_generated_text
 from moeval.engines.protocol import Generate, Reply, Score
 from moeval.errors import BadInput, EngineError
 from moeval.runs import Item, values_of
+from moeval.tasks import templates
 from moeval.tasks.loaded import LoadedTask, Question
 from moeval.tasks.subsets import split_id
 
@@ -32,7 +33,9 @@ def score_item(task: LoadedTask, question: Question, replies: Sequence[Reply]) -
     for ensemble in leaf._filters:
         ensemble.apply(question.instances)
         filtered = [instance.filtered_resps[ensemble.name] for instance in question.instances]
-        for metric, value in leaf.process_results(question.instances[0].doc, filtered).items():
+        with templates.compiled_once():
+            results = leaf.process_results(question.instances[0].doc, filtered)
+        for metric, value in results.items():
             if leaf.aggregation().get(metric) is leaf.aggregation()[task.metric_of(leaf)]:
                 metrics[f"{metric},{ensemble.name}"] = float(value) if answered else 0.0
     chosen = task.task.metric or task.metric_of(leaf)
