@@ -143,8 +143,12 @@ def stock_model(tokenizer: str) -> tuple[Any, Any]:
 
 
 @app.command()
-def peers(tokenizer: str = true_shapes.GRANITE, mmlu: int = 256, gsm8k: bool = True) -> None:
-    """lm-eval's `hf` model, without its task loading: MMLU at several batch sizes, then GSM8K at the largest."""
+def peers(tokenizer: str = true_shapes.GRANITE, mmlu: int = 256, gsm8k: bool = True, cudnn: bool = True) -> None:
+    """lm-eval's `hf` model, without its task loading: MMLU at several batch sizes, then GSM8K at the largest.
+
+    Each is timed with cuDNN's attention and without. --no-cudnn times only the latter, in a third of the time.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(cudnn)
     encoder, model = stock_model(tokenizer)
     lm = partial(HFLM, model, tokenizer=encoder)
     questions = prepare(MMLU(), encoder)[1]

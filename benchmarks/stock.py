@@ -67,6 +67,9 @@ def time_task(lm: Any, name: str, questions: list[Question], steps: int, sampled
     scale, plans = padded_tokens(every, steps) / padded_tokens(sample, steps), shapes(every, steps)
     first = seconds(lm, sample, steps)
     print(f"{label}: {sum(map(len, sample))} items in {first:.1f} s", flush=True)
+    if not torch.backends.cuda.cudnn_sdp_enabled():
+        print(f"  without cuDNN; the whole task: {scale * first:.0f} s", flush=True)
+        return True
     again = seconds(lm, sample, steps)
     plan = max(0, first - again) / shapes(sample, steps)
     whole = scale * again + plans * plan
