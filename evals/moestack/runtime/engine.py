@@ -47,13 +47,15 @@ class Engine:
             for _ in range(config.dp_size)
         ]
         self._counters: Counter[str] = Counter()
+        self._unfinished = False
 
     def run(self, jobs: list[Job], finished: Callable[[Sequence], None] = lambda _: None) -> list[Sequence]:
-        if any(scheduler.busy for scheduler in self.schedulers):  # its cache offers blocks that were never computed
+        if self._unfinished:  # its cache offers blocks that were never computed, and its ranks may hold unread replies
             raise RuntimeError("an earlier run on this engine was interrupted; open a new one")
         for job in jobs:
             self._refuse_impossible(job)
         sequences = [Sequence(job) for job in jobs]
+        self._unfinished = True
         for index, sequence in enumerate(sequences):
             self.schedulers[index // _DEALT_TOGETHER % len(self.schedulers)].waiting.append(sequence)
         step = self._plan()
@@ -63,6 +65,7 @@ class Engine:
                 _record(share.readers, readout, finished)
             wanted = any(not chunk.sequence.stopped for share in following for chunk in share.chunks)
             step = following if wanted else self._plan()
+        self._unfinished = False
         return sequences
 
     def share_of(self, chunks: list[Chunk]) -> Share:

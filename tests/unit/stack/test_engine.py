@@ -1,5 +1,6 @@
 import os
 import signal
+from unittest import mock
 
 import psutil
 import pytest
@@ -143,3 +144,11 @@ def test_an_interrupted_engine_refuses_to_run_again():
             engine.run(work, interrupt)
         with pytest.raises(RuntimeError, match="interrupted"):
             engine.run(work)
+
+
+def test_an_engine_interrupted_in_its_last_step_does_not_hand_that_reply_to_the_next_run():
+    with tiny.engine(tiny.saved("mixtral")[0], tp_size=2, **CPU) as engine:
+        with mock.patch("moestack.runtime.ranks.wait", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+            engine.run([tiny.Job((5, 6, 7), 1)])
+        with pytest.raises(RuntimeError, match="interrupted"):
+            engine.run([tiny.Job((9, 10, 11, 12), 1)])
