@@ -1,13 +1,24 @@
 """lm-eval compiles a template again at every use, which is most of its cost in building prompts and in scoring."""
 
 import functools
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 from unittest import mock
 
 import lm_eval.utils
 
-_compile = functools.lru_cache(1024)(lm_eval.utils.env.from_string)
+_compile = lm_eval.utils.env.from_string
+_remembered = functools.lru_cache(1024)(_compile)
+_patching = threading.RLock()  # of two overlapping patches, the later would restore the earlier for good
 
 
-def compiled_once() -> AbstractContextManager[object]:
-    return mock.patch.object(lm_eval.utils.env, "from_string", _compile)
+def _from_string(source: str, *args: Any, **kwargs: Any) -> Any:
+    return _compile(source, *args, **kwargs) if args or kwargs else _remembered(source)
+
+
+@contextmanager
+def compiled_once() -> Iterator[None]:
+    with _patching, mock.patch.object(lm_eval.utils.env, "from_string", _from_string):
+        yield
