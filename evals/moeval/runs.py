@@ -23,6 +23,7 @@ class Item(Frozen):
     id: ItemId
     prompt_hash: str
     tokens_hash: str
+    gold_hash: str | None = None  # of the answer that it was scored against
     score: Share
     metrics: dict[str, float]
     finish_reason: Literal["stop", "length", "scored"]
@@ -79,7 +80,7 @@ class Provenance(Frozen):
 
 
 class Run(Frozen):
-    format: Literal[1, 2] = 2  # 2 adds a reading's `unrounded`
+    format: Literal[1, 2, 3] = 3  # each adds optional fields
     model: str
     precision: Precision
     engine: EngineReport
@@ -91,7 +92,7 @@ class Run(Frozen):
     @model_validator(mode="before")
     @classmethod
     def _known_format(cls, data: Any) -> Any:
-        return refuse_newer_format(data, 2)
+        return refuse_newer_format(data, 3)
 
 
 def values_of(metrics: dict[str, float], chosen: str) -> list[float]:

@@ -35,6 +35,7 @@ class Score:
     decode: bool = False
     probe: bool = False  # each token's value counts; for a task's choices, only their sum does
     unrounded: bool = False  # if the engine can, it should keep the logits in float32
+    top: int = 0  # if the engine can, it should list this many of the likeliest tokens at each position
 
 
 Request = Generate | Score
@@ -48,6 +49,9 @@ class Reply:
     text: str | None = None  # in place of both tuples, from an engine that generates only text
     unread: tuple[int, ...] = ()  # positions of a probe whose log-probability the engine did not reveal
     unrounded: bool = False  # the logits were never rounded below float32, so a smaller healthy distance applies
+    # For each position, the likeliest tokens with their log-probabilities; empty where the engine listed none.
+    # If some listed tokens cannot be identified, the key -1 holds the highest of their values.
+    top: tuple[Mapping[int, float], ...] = ()
 
 
 class Session(Protocol):

@@ -48,6 +48,10 @@ def load_leaves(task: Task, data: Path | None) -> dict[str, Any]:
     return _from_index(task)
 
 
+def first_letter_is_right(doc: dict[str, Any], texts: list[str]) -> dict[str, float]:
+    return {"acc": float(texts[0].strip()[:1] == "ABCD"[doc["answer"]])}
+
+
 def _mmlu_subject(config: dict[str, Any], task: Task, data: Path | None) -> Any:
     config["num_fewshot"] = 5
     if task.protocol == "trtllm":
@@ -57,7 +61,7 @@ def _mmlu_subject(config: dict[str, Any], task: Task, data: Path | None) -> Any:
             "description": config["description"].replace(" about ", " about  ", 1),
             "doc_to_text": config["doc_to_text"].replace("question.strip()", "question"),
             "generation_kwargs": {"until": [], "do_sample": False, "max_gen_toks": 2},
-            "process_results": lambda doc, texts: {"acc": float(texts[0].strip()[:1] == "ABCD"[doc["answer"]])},
+            "process_results": first_letter_is_right,
         }
     return _build(config, partial(local.mmlu, data, config["dataset_name"]) if data else None)
 

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import json
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from moeval.engines.protocol import Generate, Request, Score, Tokens
 from moeval.errors import BadInput
 from moeval.tasks import subsets, templates
-from moeval.tasks.catalog import load_leaves
+from moeval.tasks.catalog import first_letter_is_right, load_leaves
 from moeval.tasks.encoding import Encoder
 from moeval.tasks.spec import Protocol, Task
 
@@ -31,6 +32,7 @@ class Question:
     id: str
     instances: list[Any]  # lm-eval's requests
     requests: list[Request]  # the same, as tokens
+    gold_hash: str
     truncated: bool = False
 
     @property
@@ -177,10 +179,21 @@ class LoadedTask:
 
     def _encoded(self, name: str, built: dict[int, list[Any]]) -> Iterator[Question]:
         prompts = self._prompts(self.leaves[name], built.values())
+        with templates.compiled_once():
+            golds = {row: self._gold_hash(name, row, instances[0].doc) for row, instances in built.items()}
         for row, instances in built.items():
             whole, limit = self._requests(self.leaves[name], instances, prompts), self.task.max_prompt_tokens
             requests = [replace(request, prompt=request.prompt[-limit:]) for request in whole] if limit else whole
-            yield Question(f"{name}/{row}", instances, requests, truncated=requests != whole)
+            yield Question(f"{name}/{row}", instances, requests, golds[row], truncated=requests != whole)
+
+    def _gold_hash(self, name: str, row: int, doc: dict[str, Any]) -> str:
+        """A task's own scoring function may read any field of the item, so then all of them count."""
+        leaf = self.leaves[name]
+        own_scoring = leaf.config.process_results not in (None, first_letter_is_right)
+        gold = json.dumps(
+            [name, row, leaf.doc_to_target(doc), doc if own_scoring else None], default=str, sort_keys=True
+        )
+        return hashlib.sha256(gold.replace("\\r\\n", "\\n").encode()).hexdigest()[:16]
 
     def _prompts(self, leaf: Any, items: Iterable[list[Any]]) -> dict[str, Tokens]:
         contexts = list(dict.fromkeys(instance.arguments[0] for instances in items for instance in instances))

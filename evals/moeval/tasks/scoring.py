@@ -46,6 +46,7 @@ def score_item(task: LoadedTask, question: Question, replies: Sequence[Reply]) -
         id=question.id,
         prompt_hash=question.prompt_hash,
         tokens_hash=question.tokens_hash,
+        gold_hash=question.gold_hash,
         score=score,
         metrics=metrics,
         finish_reason=finish_reason,
