@@ -6,8 +6,12 @@ class Refused(Exception):
 
 
 class CannotRun(Exception):
-    """This machine lacks the device or the memory."""
+    """This machine lacks the hardware. Nothing was tried, so nothing is known to be broken."""
 
 
-class RankFailed(Exception):
+class Failed(Exception):
+    """The machine has what was asked for, and it did not work: memory ran out, or a kernel did not load."""
+
+
+class RankFailed(Failed):
     """A rank's process crashed."""

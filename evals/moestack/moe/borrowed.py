@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from moestack.errors import CannotRun
+from moestack.errors import Failed
 from moestack.moe.weights import ExpertWeights
 
 
@@ -30,7 +30,7 @@ class Borrowed:
         try:
             return module(hidden, ids.clamp_min(0), torch.where(ids >= 0, routing, 0))
         except ImportError as error:  # transformers loads some kernels on first use
-            raise CannotRun(f"moe_backend {module.config._experts_implementation!r} did not load: {error}") from None
+            raise Failed(f"moe_backend {module.config._experts_implementation!r} did not load: {error}") from None
 
 
 def _interleaved(gate_up: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from moestack.config import StackConfig
-from moestack.errors import CannotRun
+from moestack.errors import Failed
 
 _HOST_SHARE = 0.25  # of a CPU's free memory, which other programs need too
 _BYTES_PER_CAPTURED_LAYER = 2**18  # the driver's copy of a graph
@@ -50,7 +50,7 @@ def cache_blocks(config: StackConfig, free: int, set_aside: int, bytes_per_token
     share = cache.free_gpu_memory_fraction if config.device == "cuda" else _HOST_SHARE
     affordable = int(share * (free / sharers - set_aside)) // (bytes_per_token * size)
     if affordable < 1:
-        raise CannotRun(
+        raise Failed(
             f"no room for a KV cache: {gib(free)} is free after the weights, and a step of {config.max_num_tokens} "
             f"tokens needs {gib(set_aside)} with its graphs; lower max_num_tokens, or raise tp_size"
         )

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 import torch
 
-from moestack.errors import CannotRun, RankFailed, Refused
+from moestack.errors import CannotRun, Failed, RankFailed, Refused
 from moestack.runtime.batch import Batch, Readout
 from moestack.runtime.collectives import Group
 from moestack.runtime.runner import Recipe, Runner
@@ -125,7 +125,7 @@ def _serve(rank: int, handles: list[int]) -> None:
                 connection.send(runner.step(batch)())
     except (EOFError, BrokenPipeError, ConnectionResetError, KeyboardInterrupt):
         return  # the scheduler has gone
-    except (Refused, CannotRun) as error:
+    except (Refused, CannotRun, Failed) as error:
         connection.send(error)
     except Exception as error:
         traceback.print_exc()

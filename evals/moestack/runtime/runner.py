@@ -10,7 +10,7 @@ import torch
 
 from moestack.architectures import window_of
 from moestack.config import StackConfig
-from moestack.errors import CannotRun
+from moestack.errors import Failed
 from moestack.loading.model import load_model
 from moestack.resolution import import_function
 from moestack.runtime import memory
@@ -62,7 +62,7 @@ class Runner:
                 longest = -(-config.max_seq_len // config.kv_cache_config.tokens_per_block)
                 self.graphs = Graphs(config.cuda_graph_config, context, self._forward_padded, longest)
         except torch.OutOfMemoryError:
-            raise CannotRun(
+            raise Failed(
                 f"the GPU ran out of memory with {memory.gib(torch.cuda.memory_allocated(device))} in use, preparing "
                 f"steps of {config.max_num_tokens} tokens; "
                 "lower max_num_tokens or kv_cache_config.free_gpu_memory_fraction"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from moestack.config import StackConfig
-from moestack.errors import CannotRun, RankFailed, Refused
+from moestack.errors import CannotRun, Failed, Refused
 from moestack.resolution import inspect_machine, resolve
 from moestack.runtime.engine import Engine
 from moestack.runtime.runner import Recipe, Runner
@@ -114,7 +114,7 @@ def _as_our_errors() -> Iterator[None]:
         raise BadInput(str(error)) from None
     except CannotRun as error:
         raise Unavailable(str(error)) from None
-    except RankFailed as error:
+    except Failed as error:
         raise EngineError(str(error)) from None
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import tiny_models as tiny
 from moestack.config import StackConfig
-from moestack.errors import CannotRun, Refused
+from moestack.errors import CannotRun, Failed, Refused
 from moestack.moe.support import Machine
 from moestack.resolution import resolve
 from moestack.runtime.memory import cache_blocks, graph_reserve
@@ -95,5 +95,5 @@ def test_the_cache_takes_its_fraction_of_what_activations_and_graphs_leave():
     assert cache_blocks(config, free=10 * GIB, set_aside=2 * GIB, bytes_per_token=2**20) == 4 * GIB // 2**20 // 16
     assert graph_reserve(config, GIB, 30) > GIB / 4
     assert graph_reserve(resolved(CPU).config, GIB, 30) == 0
-    with pytest.raises(CannotRun, match=r"1\.00 GiB is free .* needs 2\.00 GiB .* lower max_num_tokens"):
+    with pytest.raises(Failed, match=r"1\.00 GiB is free .* needs 2\.00 GiB .* lower max_num_tokens"):
         cache_blocks(config, free=GIB, set_aside=2 * GIB, bytes_per_token=2**20)
