@@ -2,7 +2,10 @@
 
 import codecs
 import os
+import tempfile
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from moeval.errors import BadInput
@@ -36,21 +39,57 @@ def rewrite_text(path: Path, text: str, limit: int) -> None:
     if 2 * before.count(b"\r\n") > before.count(b"\n"):
         text = text.replace("\n", "\r\n")
     content = text.encode("utf-8-sig" if before.startswith(codecs.BOM_UTF8) else "utf-8")
-    write_atomically(path.resolve() if path.is_symlink() else path, content)
+    write_atomically(link_target(path), content)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
     """A reader, or a run after a crash, sees the old file or the new one."""
+    with _writing(path):
+        _replace(path, content)
+
+
+def require_writable(path: Path) -> None:
+    """Fails now where `write_atomically` would fail later, and leaves nothing behind."""
+    with _writing(path):
+        if path.exists() and not path.is_file():
+            raise BadInput(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'not a regular file'}")
+        _try_writing(path)
+
+
+def require_writable_folder(folder: Path) -> None:
+    """The same, for a folder that will get files and need not exist yet."""
+    with _writing(folder):
+        _try_writing(folder / "trial")
+
+
+def link_target(path: Path) -> Path:
+    return Path(os.path.realpath(path)) if os.path.islink(path) else path
+
+
+def _try_writing(path: Path) -> None:
+    """Permission bits miss read-only mounts and full disks. Missing folders are made apart, where nobody uses them."""
+    existing = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    names = [name for name in path.absolute().relative_to(existing).parts if name != ".."]
+    with tempfile.TemporaryDirectory(prefix=".", dir=existing) as scratch:
+        _replace(Path(scratch, *names), b"\n")
+
+
+def _replace(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}") from None

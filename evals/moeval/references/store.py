@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import json
+import os
 import re
 import zlib
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from typing import Any, Literal
 
 from filelock import FileLock
 
-from moeval import yamlfile
+from moeval import files, yamlfile
 from moeval.errors import BadInput, EngineError
 from moeval.files import read_bytes, read_text, rewrite_text, write_atomically
 from moeval.references.editing import put_row
@@ -30,6 +31,16 @@ class Store:
 
     def file(self, task: str) -> Path:
         return self.folder / f"{task}.yaml"
+
+    def require_writable(self, task: str) -> None:
+        """Fails now where `record` would fail after the measurement."""
+        files.require_writable_folder(self.folder)
+        files.require_writable_folder(self.folder / "evidence" / task)
+        files.require_writable(files.link_target(self.file(task)))
+        lock = self._lock_file(task)
+        files.require_writable(lock)
+        if lock.exists() and not os.access(lock, os.W_OK):  # it is opened in place, and may be another user's
+            raise BadInput(f"cannot write {lock}: Permission denied")
 
     def find(self, key: Key, *, with_evidence: bool = True) -> Reference | None:
         _, found = self._match(key, self._text(key.task))
@@ -53,7 +64,7 @@ class Store:
             packed = gzip.compress(json.dumps({"format": 1, "answers": answers}).encode(), mtime=0)
             write_atomically(_answers_file(self.folder / relative), packed)
         row = {**fields, "moeval": {**fields["moeval"], "evidence": relative, "sha256": sha256}}
-        with FileLock(self.folder / f".{key.task}.lock"):
+        with FileLock(self._lock_file(key.task)):
             text = self._text(key.task)
             index, old = self._match(key, text)
             origin = old.row.moeval if old else None
@@ -66,6 +77,9 @@ class Store:
                 replaced.unlink(missing_ok=True)
                 _answers_file(replaced).unlink(missing_ok=True)
         return self.file(key.task)
+
+    def _lock_file(self, task: str) -> Path:
+        return self.folder / f".{task}.lock"
 
     def _text(self, task: str) -> str:
         path = self.file(task)
