@@ -11,7 +11,7 @@ from unit.tasks.test_data import authors_layout
 ROOT = Path(__file__).parents[3]
 
 
-@pytest.mark.parametrize(("leaf", "task", "accuracy"), [("mmlu_anatomy", "mmlu", 75), ("gsm8k", "gsm8k", 90)])
+@pytest.mark.parametrize(("leaf", "task", "accuracy"), [("mmlu_anatomy", "mmlu", 71.296), ("gsm8k", "gsm8k", 90)])
 def test_gemmas_configuration_selects_its_published_rows(tmp_path, leaf, task, accuracy):
     case = Case(Model(name="canary"), Stack(), (Task(leaf),), authors_layout(tmp_path))
     case = case.with_defaults(settings.from_file(ROOT / "tests/accuracy/configs/gemma4_moe.yaml"))
