@@ -9,6 +9,7 @@ from moeval.errors import BadInput
 from moeval.measure import Plan, build_questions, measure
 from moeval.models import Checkpoint
 from moeval.references.evidence import Reference
+from moeval.references.lookup import choose_keys
 from moeval.references.rows import Key, Row
 from moeval.references.store import Store
 from moeval.report import commands
@@ -30,9 +31,10 @@ def check(case: Case, progress: Progress = silent, keep: Callable[[Run], object]
     if case.engine.settings.get("load_format") == "dummy":
         raise BadInput("random weights (load_format: dummy) cannot be judged; time them with `moeval run`")
     checkpoint, tasks = load(case)
-    store, keys = Store(case.references), {task.name: key_of(case, checkpoint, task) for task in tasks}
+    store = Store(case.references)
+    case, keys, notes = choose_keys(case, checkpoint, {task.name: key_of(case, checkpoint, task) for task in tasks})
     references = {name: store.find(key) for name, key in keys.items()}
-    missing = {name: _other_protocol(store, key) for name, key in keys.items() if references[name] is None}
+    missing = {name: notes[name] + _other_protocol(store, keys[name]) for name in keys if references[name] is None}
     # Whatever can be refused is refused before the model loads, since that is where the time goes.
     if refused := _without_reference(case, checkpoint, missing):
         return _result(case, checkpoint, refused, None)
@@ -52,7 +54,7 @@ def check(case: Case, progress: Progress = silent, keep: Callable[[Run], object]
             tasks_in_case=len(case.tasks),
             by_item=task.items is not None,
         )
-        result.notes.extend(missing.get(task.name, []))
+        result.notes.extend(missing.get(task.name, notes[task.name]))
         results[task.name] = _annotate(result, reference, measured, checkpoint.tokenizer)
     return _result(case, checkpoint, results, measured)
 
@@ -166,7 +168,7 @@ def _result(case: Case, checkpoint: Checkpoint, tasks: dict[str, TaskResult], me
     next_commands = []
     for task in case.tasks:
         if task.name in tasks:
-            next_commands += commands.after(replace(case, tasks=(task,)), tasks[task.name])
+            next_commands += commands.after(replace(case, tasks=(task,)), checkpoint, tasks[task.name])
     return Result(
         model=case.model.name,
         precision=precision,

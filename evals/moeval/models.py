@@ -1,16 +1,18 @@
 """A model's name, where its files are, and what they say. Nothing is read until it is asked for."""
 
+import copy
 import hashlib
 from functools import cached_property
 from json import JSONDecodeError
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from moeval import canary
 from moeval.errors import BadInput, Unreachable, first_line
+from moeval.precision import FP8_BLOCK_SCALES
 from moeval.schema import Frozen
+from moeval.stored_precision import Quantisation, dtype_of_files, dtype_on_hub, read_quantisation
 
-FP8_BLOCK_SCALES = "FP8_BLOCK_SCALES"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
@@ -31,7 +33,7 @@ class Checkpoint:
     def config(self) -> Any:
         from transformers import AutoConfig
 
-        folder = self._locate(_SMALL_FILES)
+        folder = self._config_folder
         if not (folder / "config.json").is_file():
             raise BadInput(f"model {self.model.name!r}: {folder} has no config.json")
         try:
@@ -45,7 +47,7 @@ class Checkpoint:
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        source = self.model.tokenizer or self._locate(_SMALL_FILES)
+        source = self.model.tokenizer or self._config_folder
         try:
             tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exception
@@ -61,30 +63,52 @@ class Checkpoint:
     @cached_property
     def folder(self) -> Path:
         """Where the weights are. For a hub model, this downloads them."""
-        return self._locate([*_SMALL_FILES, "model*.safetensors"])
+        return self._on_disk() or self._download([*_SMALL_FILES, "model*.safetensors"])
 
-    @property
+    @cached_property
     def dtype(self) -> str:
-        dtype = self.config.dtype or self.config.get_text_config().dtype or "float32"
-        return str(dtype).removeprefix("torch.")
+        """As config.json states it, or else as most of the weights are stored. No weights are downloaded."""
+        if stated := self._stated_dtype():
+            return stated
+        if stored := dtype_of_files(self._config_folder.glob("*.safetensors")):
+            return stored
+        if self.config.model_type == "gpt_oss":
+            return "bfloat16"
+        return (None if self._on_disk() else dtype_on_hub(self.model.name, self.model.revision)) or "float32"
+
+    @cached_property
+    def quantisation(self) -> Quantisation:
+        sections = (getattr(each, "quantization_config", None) for each in (self.config, self.config.get_text_config()))
+        return read_quantisation(self._config_folder, next(filter(None, sections), None))
+
+    @cached_property
+    def algorithms(self) -> dict[str, str | None]:
+        """What an engine is taken to run, where its settings declare nothing else."""
+        weights, cache, _ = self.quantisation
+        return {"quant_algo": weights, "kv_cache_quant_algo": cache}
 
     @property
     def quant_algo(self) -> str | None:
-        stored = getattr(self.config, "quantization_config", None)
-        if stored is None:
-            return None
-        if stored.get("quant_method") == "fp8" and list(stored.get("weight_block_size") or []) == [128, 128]:
-            return FP8_BLOCK_SCALES
+        """For the engines that load the weights themselves. A format that they cannot load is refused."""
+        weights, cache, dialect = self.quantisation
+        if not (weights or cache) or (weights, dialect) == (FP8_BLOCK_SCALES, "fp8"):
+            return weights
         raise BadInput(
-            f"model {self.model.name!r} is quantised with {stored.get('quant_method')!r}; "
-            "only FP8 in 128×128 blocks can be loaded"
+            f"model {self.model.name!r} is quantised with {dialect!r} ({weights or f'{cache} KV cache'}); "
+            "only FP8 in 128×128 blocks, with quant_method 'fp8', can be loaded"
         )
+
+    def with_precision_unread(self) -> Self:
+        """The checkpoint as older rows' keys saw it: no algorithms, and float32 where config.json has no dtype."""
+        unread = copy.copy(self)
+        unread.dtype, unread.algorithms = self._stated_dtype() or "float32", {}
+        return unread
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
         from transformers import GenerationConfig
 
-        own = self._locate(_SMALL_FILES) / "generation_config.json"
+        own = self._config_folder / "generation_config.json"
         try:
             config = GenerationConfig.from_pretrained(own.parent) if own.is_file() else self.config.get_text_config()
         except (OSError, ValueError, TypeError) as error:
@@ -117,7 +141,16 @@ class Checkpoint:
                     digest.update(file.read(4096))
         return digest.hexdigest()[:16]
 
-    def _locate(self, patterns: list[str]) -> Path:
+    @cached_property
+    def _config_folder(self) -> Path:
+        return self._on_disk() or self._download(_SMALL_FILES)
+
+    def _stated_dtype(self) -> str | None:
+        dtype = self.config.dtype or self.config.get_text_config().dtype
+        return str(dtype).removeprefix("torch.") if dtype else None
+
+    def _on_disk(self) -> Path | None:
+        """None for a hub model."""
         name, path = self.model.name, self.model.path
         if path is not None:
             if not path.is_dir():
@@ -125,7 +158,7 @@ class Checkpoint:
             return path
         if name == canary.NAME:
             return canary.CHECKPOINT
-        return Path(name) if Path(name).is_dir() else self._download(patterns)
+        return Path(name) if Path(name).is_dir() else None
 
     def _download(self, patterns: list[str]) -> Path:
         from huggingface_hub import errors, snapshot_download

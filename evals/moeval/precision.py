@@ -6,6 +6,7 @@ from pydantic import BeforeValidator
 
 from moeval.schema import Frozen
 
+FP8_BLOCK_SCALES = "FP8_BLOCK_SCALES"
 _DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
 

@@ -80,9 +80,10 @@ class Engine(Protocol):
         return type(self)(**merge(defaults, self.settings))
 
     def precision(self, checkpoint: Checkpoint) -> Precision:
-        """As the settings declare it. `dtype` defaults to the checkpoint's."""
-        declared = parse(Precision, {k: v for k, v in self.settings.items() if k in Precision.model_fields}, self.name)
-        return declared.model_copy(update={"dtype": checkpoint.dtype}) if declared.dtype == "auto" else declared
+        """As the settings declare it, and otherwise as the checkpoint's files say. An algorithm of None means none."""
+        declared = {key: value for key, value in self.settings.items() if key in Precision.model_fields}
+        precision = parse(Precision, checkpoint.algorithms | declared, self.name)
+        return precision.model_copy(update={"dtype": checkpoint.dtype}) if precision.dtype == "auto" else precision
 
     @abstractmethod
     def open(

@@ -11,8 +11,8 @@ from moeval.engines import autodeploy
 from moeval.engines.protocol import Engine, Session
 from moeval.engines.server.config import ServerConfig
 from moeval.errors import BadInput
-from moeval.models import FP8_BLOCK_SCALES, Checkpoint
-from moeval.precision import Algorithm, Dtype, Precision
+from moeval.models import Checkpoint
+from moeval.precision import FP8_BLOCK_SCALES, Algorithm, Dtype, Precision
 from moeval.schema import Frozen, parse
 from moeval.settings import merge
 
@@ -65,6 +65,15 @@ class Transformers(_Local):
         from moeval.engines.trusted.session import open_trusted
 
         return open_trusted(checkpoint, self._config(self.precision(checkpoint)), self.settings)
+
+    @classmethod
+    def matching(cls, precision: Precision, checkpoint: Checkpoint) -> Self | None:
+        """The one that records the row for `precision`, or None if transformers cannot run it."""
+        try:
+            engine = cls(dtype=precision.dtype, quant_algo=precision.quant_algo)
+            return engine if engine.precision(checkpoint) == precision else None
+        except BadInput:
+            return None
 
 
 class Stack(_Local):

@@ -1,7 +1,7 @@
 """The rows that a set of tests needs, and the rows that it does not."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from moeval import gate, yamlfile
@@ -10,6 +10,7 @@ from moeval.engines.specs import Transformers
 from moeval.errors import BadInput, Unreachable
 from moeval.files import read_text
 from moeval.models import Checkpoint
+from moeval.references.lookup import choose_keys
 from moeval.references.replacing import old_row
 from moeval.references.rows import Key
 from moeval.references.store import Store
@@ -28,12 +29,12 @@ class Need:
     checkpoint: Checkpoint
     task: LoadedTask
     items: set[str]
+    judged_under: set[Key] = field(default_factory=set)  # `key`, or an older one until its row is recorded
 
     def recording(self) -> tuple[Case, list[str]]:
         """The trusted engine's case and its items. The old row's stay, since tests not selected may need them."""
         precision = self.key.precision
-        engine = Transformers(dtype=precision.dtype, quant_algo=precision.quant_algo)
-        if engine.precision(self.checkpoint) != precision:
+        if (engine := Transformers.matching(precision, self.checkpoint)) is None:
             raise BadInput(f"transformers cannot run {precision}; record it with --from, or with MODEL and --engine")
         old = old_row(Store(self.case.references), self.key)
         kept = filter(self.task.has, old.evidence.by_id) if old and old.evidence else ()
@@ -52,18 +53,22 @@ def gather(plan: Plan) -> tuple[list[Need], list[Unseen]]:
             unseen.append(Unseen(test, case.model.name, str(error), unreachable=True))
             continue
         checkpoint, tasks = loaded[source]
+        keys = {task.name: gate.key_of(case, checkpoint, task) for task in tasks}
+        in_use = choose_keys(case, checkpoint, keys).keys
         for task in tasks:
-            key = gate.key_of(case, checkpoint, task)
+            key = keys[task.name]
             need = needs.setdefault((case.references, key), Need(test, case, key, checkpoint, task, set()))
             if need.checkpoint.model != checkpoint.model:
                 raise BadInput(f"{need.test} and {test} share a row but not a checkpoint; select only one of them")
-            need.items.update(gate.choose_items(task, old_row(Store(case.references), key)))
+            need.judged_under.add(in_use[task.name])
+            need.items.update(gate.choose_items(task, old_row(Store(case.references), in_use[task.name])))
     return list(needs.values()), unseen
 
 
 def unused(needs: Iterable[Need], unseen: Iterable[Unseen], folders: Iterable[Path]) -> Iterator[str]:
     """A line for each row. One whose model has a test that could not be followed says so."""
-    found = (Store(need.case.references).find(need.key, with_evidence=False) for need in needs)
+    asked = ((need.case.references, key) for need in needs for key in {need.key, *need.judged_under})
+    found = (Store(folder).find(key, with_evidence=False) for folder, key in asked)
     used, in_doubt = (
         {reference.location for reference in found if reference},
         {test.model: test.test for test in unseen},

@@ -9,8 +9,7 @@ from typing import Any
 from moeval.case import DEFAULT_REFERENCES, Case
 from moeval.engines.protocol import Engine
 from moeval.engines.specs import Transformers
-from moeval.models import FP8_BLOCK_SCALES
-from moeval.precision import Precision
+from moeval.models import Checkpoint
 from moeval.settings import flatten
 from moeval.tasks.spec import TASK_SETTINGS
 from moeval.verdict.results import CHECKS, Outcome, TaskResult
@@ -43,12 +42,13 @@ def command(verb: str, case: Case, *extra: str) -> str:
     return shlex.join([*words, *extra])
 
 
-def after(case: Case, result: TaskResult) -> list[str]:
+def after(case: Case, checkpoint: Checkpoint, result: TaskResult) -> list[str]:
     """What to type next, given the result of a case's only task."""
     [task] = case.tasks
     if result.outcome is Outcome.NOT_COMPARABLE or result.reference is None:
         whole = task.model_copy(update={"items": None})
-        return [command("refresh", replace(case, engine=_recorder(case.engine), tasks=(whole,), fault=None))]
+        recorder = _recorder(case.engine, checkpoint)
+        return [command("refresh", replace(case, engine=recorder, tasks=(whole,), fault=None))]
     if result.outcome is not Outcome.REGRESSION:
         return []
     found = []
@@ -61,13 +61,12 @@ def after(case: Case, result: TaskResult) -> list[str]:
     return found or [command("check", case)]
 
 
-def _recorder(engine: Engine) -> Engine:
-    """transformers, unless it cannot run the declared precision: its row would then never match."""
-    declared = {key: value for key, value in engine.settings.items() if key in Precision.model_fields}
-    precision = Precision(**declared)
-    if precision.kv_cache_quant_algo or precision.spec_dec_algo or precision.quant_algo not in (None, FP8_BLOCK_SCALES):
+def _recorder(engine: Engine, checkpoint: Checkpoint) -> Engine:
+    """transformers, unless it cannot run the engine's precision: its row would then never match."""
+    if (trusted := Transformers.matching(engine.precision(checkpoint), checkpoint)) is None:
         return engine
-    return Transformers(**{key: declared[key] for key in ("dtype", "quant_algo") if key in declared})
+    by_default = {"dtype": checkpoint.dtype, "quant_algo": checkpoint.quant_algo}
+    return Transformers(**{k: v for k, v in trusted.settings.items() if k in engine.settings or v != by_default[k]})
 
 
 def _engine_name(engine: Engine) -> str:
