@@ -1,0 +1,24 @@
+google/gemma-4-26B-A4B-it:
+  - accuracy: 90
+    moeval:
+      format: 1
+      source: published
+      citation: reported in TensorRT-LLM pull request 12955; never run here
+      protocol:
+        style: trtllm
+        num_fewshot: 5
+        apply_chat_template: true
+        max_gen_toks: 256
+ibm-granite/granite-3.1-1b-a400m-instruct:
+  - accuracy: 22.266
+    dtype: bfloat16
+    num_samples: 128
+    moeval:
+      format: 1
+      source: transformers
+      protocol:
+        num_fewshot: 5
+        max_gen_toks: 256
+      recorded: '2026-12-26'
+      evidence: evidence/gsm8k/ibm-granite-granite-3-1-1b-a400m-instruct-bfloat16-15dbb86b.json
+      sha256: 15dbb86b62c1fbc07c11ece174faf8b71fe938395c5d5ad47e4c85ff0c615c96
