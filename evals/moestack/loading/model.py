@@ -11,7 +11,7 @@ import transformers
 
 from moestack.architectures import activation_of, architecture_of
 from moestack.config import StackConfig
-from moestack.errors import CannotRun, Refused
+from moestack.errors import CannotRun, Failed, Refused
 from moestack.loading.checkpoint import Matrix, Tensors
 from moestack.moe.layer import FusedMoE, bind
 from moestack.moe.weights import ExpertWeights, Projection
@@ -50,10 +50,10 @@ def load_model(folder: Path | None, text_config: Any, config: StackConfig, conte
         read = partial(_random_expert, size=size, width=width, gpt_oss=gpt_oss, device=context.device)
     else:
         as_loaded = stacked and config.tp_size == 1 and not config.quant_algo and not gpt_oss
-        tensors = Tensors(folder)
-        read = partial(tensors.expert, size=size, width=width, gpt_oss=gpt_oss)
+        tensors = Tensors(folder, text_config, outline._keys_to_ignore_on_load_unexpected or ())
+        read = partial(tensors.expert, count=count, size=size, width=width, gpt_oss=gpt_oss)
         # Every rank checks every expert, and names the one that is missing.
-        ready_fp8 = [read(layer, expert)[0].scale is not None for layer in slots for expert in range(count)]
+        ready_fp8 = [m.scale is not None for layer in slots for expert in range(count) for m in read(layer, expert)]
         if any(ready_fp8) and not config.quant_algo:
             raise Refused(f"the experts in {folder} are FP8; set quant_algo to FP8_BLOCK_SCALES")
         loader = model_class if as_loaded else _without_experts(model_class)
@@ -100,11 +100,10 @@ def _from_state(
     loader: Any, config: Any, tensors: Tensors, dtype: torch.dtype, device: torch.device, experts: bool, common: Any
 ) -> Any:
     transformers.logging.disable_progress_bar()
-    state = tensors.state(dtype, with_experts=experts)
     model, report = loader.from_pretrained(
         None,
         config=config,
-        state_dict={name: tensor for name, tensor in state.items() if "vision" not in name and "audio" not in name},
+        state_dict=tensors.state(dtype, with_experts=experts),
         device_map={"": device},
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # reported below, by name
@@ -115,6 +114,7 @@ def _from_state(
     if misshapen := sorted(report["mismatched_keys"]):
         name, found, expected = misshapen[0]
         raise Refused(f"{tensors.folder}: {name} is {tuple(found)}, and config.json says {tuple(expected)}")
+    tensors.refuse_unused(report["unexpected_keys"])
     return model
 
 
@@ -126,9 +126,12 @@ def _random_expert(layer: int, expert: int, size: int, width: int, gpt_oss: bool
 
 def _refuse_too_large(outline: Any, routed_bytes: int, dtype: torch.dtype, device: torch.device) -> None:
     rest = sum(weight.numel() for name, weight in outline.named_parameters() if ".experts." not in name)
-    needed, free = routed_bytes + rest * dtype.itemsize, memory.free_memory(device)
-    if needed > free:
-        raise CannotRun(
-            f"the weights need {memory.gib(needed)}, and {memory.gib(free)} is free on {device}; "
-            "set quant_algo to FP8_BLOCK_SCALES, or raise tp_size"
+    needed, total = routed_bytes + rest * dtype.itemsize, memory.total_memory(device)
+    need, remedy = f"the weights need {memory.gib(needed)}", "set quant_algo to FP8_BLOCK_SCALES, or raise tp_size"
+    if needed > total:
+        raise CannotRun(f"{need}, and {device} has {memory.gib(total)}; {remedy}")
+    if needed > (free := memory.free_memory(device)):
+        raise Failed(
+            f"{need}, and {memory.gib(free)} is free on {device}; something else holds the rest of its "
+            f"{memory.gib(total)}. Free it, or {remedy}"
         )

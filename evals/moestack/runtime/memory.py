@@ -17,6 +17,10 @@ def gib(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
+def total_memory(device: torch.device) -> int:
+    return psutil.virtual_memory().total if device.type == "cpu" else torch.cuda.mem_get_info(device)[1]
+
+
 def free_memory(device: torch.device) -> int:
     if device.type == "cpu":
         return psutil.virtual_memory().available

@@ -112,7 +112,124 @@ def test_random_weights_are_seeded_and_need_no_files(kind):
 
 
 def test_a_model_that_cannot_fit_gets_the_numbers_and_the_setting(monkeypatch):
-    monkeypatch.setattr(memory, "free_memory", lambda _: 2**30)
+    monkeypatch.setattr(memory, "total_memory", lambda _: 2**30)
     config = tiny.config_of("mixtral", hidden_size=4096, intermediate_size=14336)
-    with pytest.raises(CannotRun, match=r"need 6\.9\d GiB, and 1\.00 GiB is free .* set quant_algo"):
+    with pytest.raises(CannotRun, match=r"need 6\.9\d GiB, and cpu has 1\.00 GiB; set quant_algo"):
         tiny.engine(None, config, load_format="dummy", device="cpu")
+
+
+PATHS = pytest.mark.parametrize(
+    "settings",
+    [{}, {"transforms": {"fuse_moe": {"enabled": False}}}, FP8],
+    ids=["transformers' loader", "streamed", "FP8"],
+)
+
+
+def with_added(kind, folder, *names, **config):
+    added = {name: torch.ones(1, 1) for name in names}
+    return edited(tiny.saved(kind)[0], folder, lambda tensors: tensors.update(added), **config)
+
+
+def loads(folder, **settings):
+    with tiny.engine(folder, device="cpu", **settings) as engine:
+        return tiny.logprobs(engine, tiny.jobs())
+
+
+@PATHS
+@pytest.mark.parametrize(
+    ("kind", "stray"),
+    [
+        ("qwen3_moe", "layers.1.mlp.experts.5.up_proj.weight"),
+        ("qwen3_moe", "layers.0.mlp.experts.0.up_proj.weight"),
+        ("qwen3_moe", "layers.1.mlp.experts.0.up_proj.bias"),
+        ("qwen3_moe", "layers.1.mlp.experts.0.up_proj.weight_scale"),
+        ("qwen3_moe", "layers.1.mlp.experts.0.up_proj.weight_scale_inv"),
+        ("qwen3_moe", "layers.1.self_attn.q_proj.weight_scale_inv"),
+        ("qwen3_moe", "layers.1.self_attn.q_proj.bias"),
+        ("qwen3_moe", "layers.1.self_attn.k_proj.k_scale"),
+        ("qwen3_moe", "vision_tower.weight"),
+        ("deepseek_v3", "layers.2.input_layernorm.weight"),
+        ("gemma4_text", "layers.0.experts.down_proj_bias"),
+        ("gemma4_text", "layers.0.experts.0.down_proj.weight"),
+    ],
+)
+def test_a_tensor_that_would_go_unused_is_named(tmp_path, kind, stray, settings):
+    with pytest.raises(Refused, match=f"no use for model.{stray}"):
+        loads(with_added(kind, tmp_path, f"model.{stray}"), **settings)
+
+
+def test_ranks_name_an_unused_tensor_too(tmp_path):
+    with pytest.raises(Refused, match=r"no use for model\.norm\.bias"):
+        loads(with_added("mixtral", tmp_path, "model.norm.bias"), tp_size=2)
+
+
+@PATHS
+def test_tensors_with_a_known_reason_change_nothing(tmp_path, settings):
+    ahead = ["model.layers.2.eh_proj.weight", "model.layers.2.mlp.experts.0.up_proj.weight"]
+    listed = ["model.layers.61.mlp.experts.0.up_proj.weight", "model.layers.0.self_attn.rotary_emb.inv_freq"]
+    folder = with_added("deepseek_v3", tmp_path, *ahead, *listed, num_nextn_predict_layers=1)
+    save_file({"tok_embeddings.weight": torch.ones(1)}, folder / "consolidated.safetensors")
+    assert torch.equal(loads(folder, **settings), loads(tiny.saved("deepseek_v3")[0], **settings))
+
+
+def test_a_prediction_layer_that_the_configuration_does_not_declare_is_named(tmp_path):
+    with pytest.raises(Refused, match=r"no use for model\.layers\.2\.eh_proj"):
+        loads(with_added("deepseek_v3", tmp_path, "model.layers.2.eh_proj.weight", num_nextn_predict_layers=0))
+
+
+def test_a_stored_copy_of_a_tied_head_changes_nothing(tmp_path):
+    def store_head(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+
+    source, _ = tiny.saved("mixtral", tie_word_embeddings=True)
+    assert torch.equal(loads(edited(source, tmp_path, store_head)), loads(source))
+
+
+@PATHS
+@pytest.mark.parametrize(
+    ("kind", "name", "change", "complaint"),
+    [
+        ("gemma4_text", "experts.down_proj", lambda t: torch.cat([t, t[:1]]), r"down_proj is \(6, 64, 40\)"),
+        ("gpt_oss", "mlp.experts.down_proj_bias", lambda t: t[:, :1].clone(), r"down_proj_bias is \(5, 1\)"),
+        ("olmoe", "mlp.experts.1.down_proj.weight", lambda t: t.to(torch.float8_e5m2), "down_proj is stored as"),
+        ("olmoe", "self_attn.o_proj.weight", lambda t: t.to(torch.int8), r"o_proj\.weight is stored as int8"),
+        ("olmoe", "self_attn.o_proj.weight", lambda t: t.to(torch.float8_e4m3fn), "lacks a scale .*o_proj"),
+    ],
+)
+def test_a_tensor_that_would_be_misread_is_named(tmp_path, kind, name, change, complaint, settings):
+    def edit(tensors):
+        tensors[f"model.layers.0.{name}"] = change(tensors[f"model.layers.0.{name}"])
+
+    with pytest.raises(Refused, match=complaint):
+        loads(edited(tiny.saved(kind)[0], tmp_path, edit), **settings)
+
+
+def test_one_fp8_matrix_among_the_experts_needs_the_setting(tmp_path):
+    with pytest.raises(Refused, match="set quant_algo"):
+        loads(as_fp8(tiny.saved("olmoe")[0], tmp_path, "experts.1.down"), transforms={"fuse_moe": {"enabled": False}})
+
+
+@pytest.mark.parametrize(
+    "again",
+    [
+        "model.norm.weight",
+        "model.language_model.norm.weight",
+        "model.layers.0.mlp.gate.weight",
+        "model.layers.0.mlp.experts.0.gate_proj.weight",
+    ],
+)
+def test_a_tensor_that_is_stored_twice_is_named(tmp_path, again):
+    folder = with_added("mixtral", tmp_path)
+    save_file({again: torch.ones(1)}, folder / "stale.safetensors")
+    with pytest.raises(Refused, match=f"twice: .* in model.safetensors, and {again} in stale.safetensors"):
+        loads(folder)
+
+
+def test_a_lost_shard_is_named(tmp_path):
+    source, model = tiny.saved("mixtral")
+    model.save_pretrained(tmp_path, max_shard_size="300KB")
+    assert torch.equal(loads(tmp_path), loads(source))
+    lost = min(tmp_path.glob("*.safetensors"))
+    lost.unlink()
+    with pytest.raises(Refused, match=f"lacks {lost.name}"):
+        loads(tmp_path)
