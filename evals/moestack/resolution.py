@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from moestack.architectures import architecture_of
+from moestack.architectures import activation_of, architecture_of
 from moestack.config import CudaGraphConfig, StackConfig, Transform, Transforms
 from moestack.errors import CannotRun, Refused
-from moestack.moe.support import OWN, Machine, Workload, capturable, obstacle
+from moestack.moe.support import HUB_KERNELS, OWN, Machine, Workload, capturable, obstacle
+from moestack.transforms.fuse_moe import shard_of
 
 _LONGEST_BY_DEFAULT = 8192
 _PIECEWISE_TOKENS = (64, 128, 256, 512, 1024, 2048)  # past these, launches cost less than the work that they start
@@ -28,13 +29,29 @@ def inspect_machine(device: str) -> Machine:
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
     gpus = 0 if device == "cpu" else torch.cuda.device_count()
+    packages = frozenset(filter(importlib.util.find_spec, ("triton", "kernels")))
+    lacking = {name: _lacking(name) for name in HUB_KERNELS} if gpus and "kernels" in packages else {}
     return Machine(
         capability=torch.cuda.get_device_capability() if gpus else None,
         gpus=gpus,
         interpreter=os.environ.get("TRITON_INTERPRET") == "1",
-        packages=frozenset(filter(importlib.util.find_spec, ("triton", "kernels"))),
+        packages=packages,
         registered=frozenset({"eager", *ALL_EXPERTS_FUNCTIONS} - {"auto"}),
+        lacking={name: reason for name, reason in lacking.items() if reason},
     )
+
+
+def _lacking(backend: str) -> str | None:
+    """A package, a compiler or a GPU. Asked now, since an import that fails later is an error."""
+    try:
+        is_loadable = pkgutil.resolve_name(f"transformers.integrations.{backend}:is_{backend}_loadable")
+    except (ImportError, AttributeError):  # an older transformers cannot say
+        return None
+    try:
+        is_loadable(raise_error=True)
+    except ImportError as error:
+        return str(error)
+    return None
 
 
 def import_function(path: str, setting: str) -> Callable[..., Any]:
@@ -55,12 +72,15 @@ def resolve(asked: StackConfig, model: Any, machine: Machine) -> Resolved:
         raise CannotRun("device 'cuda' needs a CUDA GPU, and none is visible")
     if asked.max_seq_len and asked.max_seq_len > model.max_position_embeddings:
         raise Refused(f"max_seq_len {asked.max_seq_len} is more than the model's {model.max_position_embeddings}")
+    width = getattr(model, architecture.width_key)
     work = Workload(
         dtype=str(model.dtype or "float32").removeprefix("torch.") if asked.dtype == "auto" else asked.dtype,
         hidden=model.hidden_size,
-        width=getattr(model, architecture.width_key),
+        width=width,
         fp8=asked.quant_algo is not None,
         stacked=asked.transforms.fuse_moe.enabled is not False,
+        activation=activation_of(model).kind,
+        slices=tuple(len(shard_of(asked, rank, 1, width).columns) for rank in range(asked.width_slices)),
     )
     backend = _backend(asked.moe_backend, work, machine, fallbacks)
     tokens = asked.max_num_tokens or (8192 if on_gpu else 2048)

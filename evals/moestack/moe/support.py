@@ -1,13 +1,14 @@
 """What each backend can serve, as pure functions."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from moestack.errors import Refused
 
 OWN = ("triton", "grouped", "vanilla")  # in order of preference
 # Names from TensorRT-LLM's configurations. They work once something registers them with transformers.
 FOREIGN = ("cutlass", "cutedsl", "deepgemm", "trtllm", "wideep")
-_HOPPER_KERNELS = ("deepgemm", "sonicmoe")  # transformers fetches these through the `kernels` package
+HUB_KERNELS = ("deepgemm", "sonicmoe")  # transformers fetches these through the `kernels` package
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Machine:
     interpreter: bool = False  # whether Triton's is on
     packages: frozenset[str] = frozenset()  # of `triton` and `kernels`, those installed
     registered: frozenset[str] = frozenset()  # transformers' experts implementations
+    lacking: Mapping[str, str] = field(default_factory=dict)  # what transformers finds absent for each of HUB_KERNELS
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Workload:
     width: int
     fp8: bool = False
     stacked: bool = True
+    activation: str = "silu"
+    slices: tuple[int, ...] = ()  # the width of each rank's part of an expert
 
 
 def obstacle(backend: str, work: Workload, machine: Machine) -> str | None:
@@ -46,18 +50,30 @@ def obstacle(backend: str, work: Workload, machine: Machine) -> str | None:
         raise Refused(f"unknown moe_backend {backend!r}; there are {known}, and package.module:function")
     if work.fp8:
         return "has no FP8 path"
-    if backend in _HOPPER_KERNELS:
-        if capability is None or capability < (9, 0):
-            return "needs a GPU of compute capability 9.0"
-        if "kernels" not in machine.packages:
-            return "is not installed: it needs the `kernels` package"
-        if work.dtype != "bfloat16":
-            return "needs bfloat16"
+    if backend in HUB_KERNELS:
+        return _hub_kernel_obstacle(backend, work, machine)
     if backend in ("grouped", "grouped_mm"):
         if capability is not None and capability < (8, 0):
             return "needs compute capability 8.0"
         if work.hidden % 8 or work.width % 8:
             return "needs sizes that 8 divides"
+    return None
+
+
+def _hub_kernel_obstacle(backend: str, work: Workload, machine: Machine) -> str | None:
+    if machine.capability is None or machine.capability < (9, 0):
+        return "needs a GPU of compute capability 9.0"
+    if "kernels" not in machine.packages:
+        return "is not installed: it needs the `kernels` package"
+    if backend in machine.lacking:
+        return f"cannot be loaded here: {machine.lacking[backend]}"
+    if work.dtype != "bfloat16":
+        return "needs bfloat16"
+    # transformers gives it SiLU for Gemma and gpt-oss, and the tanh approximation for an exact GELU.
+    if backend == "sonicmoe" and work.activation != "silu":
+        return f"computes only SiLU experts faithfully, and this model's are {work.activation}"
+    if backend == "deepgemm" and (odd := [size for size in (work.hidden, work.width, *work.slices) if size % 64]):
+        return f"needs sizes that 64 divides, also on each rank, and one is {odd[0]}"
     return None
 
 

@@ -139,6 +139,10 @@ def _start(rank: int, recipe: Recipe, meeting: str, threads: int) -> tuple[Runne
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
     store = torch.distributed.FileStore(f"{meeting}/store", config.tp_size)
-    torch.distributed.init_process_group(config.distributed_backend, store=store, rank=rank, world_size=config.tp_size)
+    # Without a device, NCCL connects at the first collective, and the store waits only 5 minutes for a rank that loads.
+    bound = device if config.distributed_backend == "nccl" else None
+    torch.distributed.init_process_group(
+        config.distributed_backend, store=store, rank=rank, world_size=config.tp_size, device_id=bound
+    )
     group = Group(rank, config.tp_size, attention_dp=config.enable_attention_dp)
     return Runner(recipe, device, group), group

@@ -22,6 +22,7 @@ ALIASES = {
     "model_kwargs.dtype": "dtype",
     "model_kwargs.torch_dtype": "dtype",
     "free_mem_ratio": "kv_cache_config.free_gpu_memory_fraction",
+    "kv_cache_free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
     "cuda_graph_batch_sizes": "cuda_graph_config.batch_sizes",
     "transforms.compile_model.cuda_graph_batch_sizes": "cuda_graph_config.batch_sizes",
     "transforms.compile_model.piecewise_enabled": "cuda_graph_config.piecewise",

@@ -159,3 +159,8 @@ def test_names_ignore_case():
     [task] = case.tasks
     assert (task.name, task.items, task.protocol) == ("canary_math", ("canary_math/1", "canary_math/2"), "trtllm")
     assert case.engine.settings == {"device": "cpu"}
+
+
+def test_trtllm_serves_name_for_the_caches_share_is_accepted():
+    stack = Stack(kv_cache_free_gpu_memory_fraction=0.4)
+    assert stack.settings == {"kv_cache_config": {"free_gpu_memory_fraction": 0.4}}

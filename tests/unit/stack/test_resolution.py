@@ -1,12 +1,15 @@
+import importlib.util
+import re
 from dataclasses import replace
 
 import pytest
+import torch
 
 import tiny_models as tiny
 from moestack.config import StackConfig
 from moestack.errors import CannotRun, Failed, Refused
 from moestack.moe.support import Machine
-from moestack.resolution import resolve
+from moestack.resolution import inspect_machine, resolve
 from moestack.runtime.memory import cache_blocks, graph_reserve
 
 CPU = Machine(packages=frozenset({"triton"}), registered=frozenset({"eager", "grouped_mm", "deepgemm"}))
@@ -97,3 +100,46 @@ def test_the_cache_takes_its_fraction_of_what_activations_and_graphs_leave():
     assert graph_reserve(resolved(CPU).config, GIB, 30) == 0
     with pytest.raises(Failed, match=r"1\.00 GiB is free .* needs 2\.00 GiB .* lower max_num_tokens"):
         cache_blocks(config, free=GIB, set_aside=2 * GIB, bytes_per_token=2**20)
+
+
+WITH_KERNELS = replace(
+    HOPPER, packages=frozenset({"triton", "kernels"}), registered=frozenset({"deepgemm", "sonicmoe"})
+)
+SLICED = {"tp_size": 2, "moe_tp_size": 2, "distributed_backend": "gloo"}
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind", "sizes", "settings", "reason"),
+    [
+        ("sonicmoe", "olmoe", {}, {}, None),
+        ("sonicmoe", "gemma4_text", {}, {}, "only SiLU .* gelu_tanh"),
+        ("sonicmoe", "gpt_oss", {}, {}, "only SiLU .* clamped"),
+        ("sonicmoe", "mixtral", {}, {}, "only SiLU .* gelu"),
+        ("deepgemm", "gpt_oss", {"intermediate_size": 192}, {}, None),
+        ("deepgemm", "olmoe", {"intermediate_size": 256}, SLICED, None),
+        ("deepgemm", "olmoe", {"intermediate_size": 48}, {}, "64 divides.* 48"),
+        ("deepgemm", "olmoe", {"intermediate_size": 64, "hidden_size": 80}, {}, "64 divides.* 80"),
+        ("deepgemm", "olmoe", {"intermediate_size": 192}, SLICED, "64 divides.* 96"),
+    ],
+)
+def test_a_hub_kernel_is_given_only_what_it_computes(backend, kind, sizes, settings, reason):
+    asked = StackConfig.model_validate({"dtype": "bfloat16", "moe_backend": backend} | settings)
+    result = resolve(asked, tiny.config_of(kind, **sizes), WITH_KERNELS)
+    assert result.config.moe_backend == ("triton" if reason else backend)
+    assert all(re.search(reason, fallback) for fallback in result.fallbacks)
+
+
+def test_what_a_hub_kernel_lacks_is_known_before_it_is_tried(monkeypatch):
+    def lacks(raise_error):
+        raise ImportError("no nvcc")
+
+    monkeypatch.setattr("transformers.integrations.deepgemm.is_deepgemm_loadable", lacks, raising=False)
+    monkeypatch.setattr("transformers.integrations.sonicmoe.is_sonicmoe_loadable", lambda **_: True, raising=False)
+    inspect_machine("cpu")  # its imports must see the real machine
+    monkeypatch.setattr(importlib.util, "find_spec", bool)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    machine = inspect_machine("auto")
+    assert machine.lacking == {"deepgemm": "no nvcc"}
+    [fallback] = resolved(machine, moe_backend="deepgemm").fallbacks
+    assert "no nvcc" in fallback
