@@ -4,6 +4,7 @@ BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 # Compiling every installed module takes minutes. The few that are imported get compiled then, and kept.
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+WAIVES ?= tests/accuracy/waives.txt
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup test lint accuracy slow servers agreement nightly canary-references
@@ -41,7 +42,7 @@ agreement: setup
 	$(BIN)/pytest -s tests/agreement
 
 nightly: setup
-	$(BIN)/pytest tests/accuracy --moeval-out=results; status=$$?; \
+	$(BIN)/pytest tests/accuracy --moeval-out=results --moeval-strict --moeval-waives=$(WAIVES); status=$$?; \
 	$(BIN)/moeval report results && exit $$status
 
 # The package carries a copy of the canary's references, for `moeval demo` and `moeval init`.

@@ -1,5 +1,5 @@
 # Needs self-hosted runners labelled `gpu`. The variable MOEVAL_DATA may name a data folder on them.
-# The night is strict: waive, with --moeval-waives, the cases that the runners cannot serve.
+# The night is strict: waive, in tests/accuracy/waives.txt, the cases that the runners cannot serve.
 name: Nightly
 
 on:
@@ -58,7 +58,7 @@ jobs:
         env:
           MOEVAL_DATA: ${{ vars.MOEVAL_DATA }}
           PYTEST_ADDOPTS: >-
-            -n auto --moeval-cases-per-gpu=1 --moeval-strict --moeval-waives=tests/accuracy/waives.txt
+            -n auto --moeval-cases-per-gpu=1
             --moeval-night=${{ needs.plan.outputs.night }}
             --moeval-shard=${{ matrix.shard }}/${{ strategy.job-total }}
             --junitxml=results/${{ needs.plan.outputs.night }}/junit-${{ matrix.shard }}.xml

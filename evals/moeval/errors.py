@@ -1,7 +1,10 @@
 """Failures that a user can act on. Each is shown as one line, with no traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
+
+_OF_THE_DISK = (errno.EACCES, errno.EDQUOT, errno.EIO, errno.ENOSPC, errno.EROFS)
 
 
 class MoevalError(Exception):
@@ -44,7 +47,12 @@ class NotFinite(EngineError):
 
 
 class Unavailable(EngineError):
-    """This machine cannot serve the configuration as named. pytest skips the case."""
+    """The configuration cannot be tried here as named, so pytest skips it. What is tried and fails is never this."""
+
+
+def is_disk_fault(error: OSError) -> bool:
+    """A download that fails so is an error: what it asked for is not absent."""
+    return error.errno in _OF_THE_DISK
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

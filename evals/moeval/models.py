@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from moeval import canary
-from moeval.errors import BadInput, Unreachable, first_line
+from moeval.errors import BadInput, Unreachable, first_line, is_disk_fault
 from moeval.precision import FP8_BLOCK_SCALES
 from moeval.schema import Frozen
 from moeval.stored_precision import Quantisation, dtype_of_files, dtype_on_hub, read_quantisation
@@ -172,7 +172,9 @@ class Checkpoint:
             raise BadInput(f"model {name!r} has no revision {self.model.revision!r}") from None
         except (errors.HFValidationError, errors.RepositoryNotFoundError):
             raise BadInput(f"unknown model {name!r}: not a folder, a hub model or {canary.NAME!r}") from None
-        except OSError:
+        except OSError as error:
+            if is_disk_fault(error):
+                raise BadInput(f"model {name!r} cannot be kept in the hub's cache: {first_line(error)}") from None
             raise Unreachable(f"model {name!r} is not a folder, is not cached, and the hub did not serve it") from None
 
 

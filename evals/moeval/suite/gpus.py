@@ -8,9 +8,10 @@ from dataclasses import astuple, dataclass, replace
 
 import pytest
 
-from moeval.errors import BadInput
+from moeval.errors import BadInput, EngineError, Unavailable
 
 _QUERY = ["nvidia-smi", "--query-gpu=index,uuid,memory.total,compute_cap,name", "--format=csv,noheader,nounits"]
+_NO_GPU = (6, 9, 12)  # its exit statuses for no device, no driver and no library, as in a GPU image on a CPU host
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,17 @@ class Need:
         return f"needs {wanted}; found {found or 'none'}"
 
 
+def require(need: Need, gpus: Sequence[Gpu]) -> None:
+    """Raises Unavailable if the cards are absent, and a plain EngineError if they cannot be listed."""
+    if (lacking := need.lacking(gpus)) is None:
+        return
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if not (gpus or hidden) and (listing := _listing()) and listing.returncode not in (0, *_NO_GPU):
+        said = next(iter((listing.stdout + listing.stderr).strip().splitlines()), "no output")
+        raise EngineError(f"needs a GPU, and nvidia-smi fails with status {listing.returncode}: {said}")
+    raise Unavailable(lacking)
+
+
 def need_of(item: pytest.Item) -> Need | None:
     """What satisfies all the test's `gpu` markers, its class's too."""
     try:
@@ -56,9 +68,8 @@ def need_of(item: pytest.Item) -> Need | None:
 
 def visible() -> list[Gpu]:
     """The GPUs inside CUDA_VISIBLE_DEVICES. As in CUDA, an entry that names none ends the list."""
-    if shutil.which(_QUERY[0]) is None:
+    if (listing := _listing()) is None:
         return []
-    listing = subprocess.run(_QUERY, capture_output=True, text=True, check=False)
     by_index = {}
     for line in listing.stdout.splitlines() if listing.returncode == 0 else []:
         index, uuid, mebibytes, capability, name = map(str.strip, line.split(",", 4))
@@ -73,3 +84,7 @@ def visible() -> list[Gpu]:
             break
         chosen[named[0].uuid] = replace(named[0], selector=entry)
     return list(chosen.values())
+
+
+def _listing() -> subprocess.CompletedProcess[str] | None:
+    return subprocess.run(_QUERY, capture_output=True, text=True, check=False) if shutil.which(_QUERY[0]) else None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from moeval.case import Case
-from moeval.errors import BadInput, first_line
+from moeval.errors import BadInput, Unavailable, first_line
 from moeval.precision import Precision
 from moeval.suite import gpus
 from moeval.suite.base import RUNNER, is_case
@@ -88,8 +88,11 @@ class _Planner:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         """Of a `gpu` marker, recording needs only the memory, which is the model's. The rest is the engine's."""
         memory_gb = need.memory_gb if self._recording and (need := gpus.need_of(item)) else 0
-        if memory_gb and (lacking := gpus.Need(memory_gb=memory_gb).lacking(gpus.visible())):
-            pytest.skip(lacking)
+        try:
+            if memory_gb:
+                gpus.require(gpus.Need(memory_gb=memory_gb), gpus.visible())
+        except Unavailable as lacking:
+            pytest.skip(str(lacking))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(

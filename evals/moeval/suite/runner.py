@@ -40,8 +40,8 @@ class Runner:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         with _as_pytest_outcomes():
-            if is_case(item) and (need := gpus.need_of(item)) and (lacking := need.lacking(self._gpus())):
-                raise Unavailable(lacking)
+            if is_case(item) and (need := gpus.need_of(item)):
+                gpus.require(need, self._gpus())
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:

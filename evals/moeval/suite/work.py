@@ -6,14 +6,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from moeval.case import Case
-from moeval.errors import Unavailable
+from moeval.errors import EngineError, Unavailable
 from moeval.models import Checkpoint
 from moeval.references.store import Store
 from moeval.report import nights
 from moeval.report.progress import bars, silent
 from moeval.report.records import Call
 from moeval.runs import Run
-from moeval.suite import stamps
+from moeval.suite import gpus, stamps
 
 # None of these may start CUDA as it is imported.
 PRELOAD = (
@@ -51,7 +51,12 @@ def check(
 
     with ExitStack() as stack:
         progress = stack.enter_context(bars(stack.enter_context(Path(terminal).open("w")))) if terminal else silent
-        result = gate.check(case, progress, keep)
+        try:
+            result = gate.check(case, progress, keep)
+        except Unavailable:
+            if gpus.visible():  # a case with no marker learns only here that it needed its card
+                _refuse_broken_cuda()
+            raise
     call = Call(
         result=result,
         stamp=stamp,
@@ -68,5 +73,16 @@ def check(
 def _require_cuda() -> None:
     import torch
 
+    _refuse_broken_cuda()
     if not torch.cuda.is_available():
-        raise Unavailable(f"needs a GPU; torch {torch.__version__} cannot use this machine's")
+        raise Unavailable(f"needs a GPU, and torch {torch.__version__} is built without CUDA")
+
+
+def _refuse_broken_cuda() -> None:
+    import torch
+
+    if not torch.cuda.is_available() and torch.version.cuda:
+        raise EngineError(
+            f"nvidia-smi lists a GPU, and torch {torch.__version__} cannot use it; "
+            f"check that the driver supports CUDA {torch.version.cuda}"
+        )

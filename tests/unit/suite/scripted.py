@@ -36,7 +36,9 @@ class Custom(Scripted):
 def install():
     stamps._FULLY_STAMPED += (Scripted,)
     moeval.gate = sys.modules[__name__]
-    sys.modules["torch"] = SimpleNamespace(__version__="0", cuda=SimpleNamespace(is_available=lambda: True))
+    cuda = SimpleNamespace(is_available=lambda: "UNUSABLE_CUDA" not in os.environ)
+    version = SimpleNamespace(cuda=os.environ.get("UNUSABLE_CUDA") or None)  # empty for a build without it
+    sys.modules["torch"] = SimpleNamespace(__version__="0", cuda=cuda, version=version)
     Checkpoint.config = property(lambda self: SimpleNamespace(name_or_path=self.model.path, dtype="bfloat16"))
 
 

@@ -115,6 +115,37 @@ def test_a_case_sees_what_it_leased_and_skips_for_what_is_lacking(project, monke
     result.stdout.fnmatch_lines(["*needs 2 GPUs of sm90 or later; found NVIDIA H100 80GB HBM3 (86 GB, sm90), *A10G*"])
 
 
+@pytest.mark.parametrize(("cuda", "status"), [("13.0", "ERROR"), ("", "SKIPPED")], ids=["broken", "absent"])
+def test_a_card_that_torch_cannot_use_skips_only_if_torch_has_no_cuda(project, monkeypatch, cuda, status):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("UNUSABLE_CUDA", cuda)
+    project.suite("""
+        @pytest.mark.gpu
+        def test_marked(self, gate):
+            gate.check(Scripted(), GSM8K())
+        def test_unmarked(self, gate):
+            gate.check(Scripted(do="lack_a_kernel"), GSM8K())
+        def test_needs_none(self, gate):
+            gate.check(Scripted(), GSM8K())
+    """)
+    project.run("--moeval-out=results")
+    assert sorted(project.statuses().values()) == sorted([status, status, "PASS"])
+
+
+@pytest.mark.parametrize(("exit_status", "outcome"), [(15, "errors"), (9, "skipped")], ids=["lost card", "no driver"])
+def test_a_failing_nvidia_smi_is_no_absent_card(project, tmp_path, monkeypatch, exit_status, outcome):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho trouble\nexit {exit_status}\n")
+    project.suite("""
+        @pytest.mark.gpu
+        def test_marked(self, gate):
+            gate.check(Scripted(), GSM8K())
+        def test_needs_none(self, gate):
+            gate.check(Scripted(), GSM8K())
+    """)
+    project.run().assert_outcomes(passed=1, **{outcome: 1})
+
+
 def test_two_sessions_on_one_host_take_different_cards(project, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2")
     project.cases(held={"do": "hang"})

@@ -1,3 +1,4 @@
+import shlex
 import shutil
 import subprocess
 
@@ -5,6 +6,7 @@ import pytest
 
 from moeval.cli.init import init
 from moeval.errors import BadInput
+from moeval.yamlfile import read_yaml
 
 
 def contents(folder):
@@ -24,6 +26,25 @@ def test_init_can_be_repeated_and_overwrites_nothing(tmp_path):
     with pytest.raises(BadInput, match=r"canary_math\.yaml exists"):
         init(tmp_path)
     assert contents(tmp_path) == edited
+
+
+def test_the_workflow_passes_on_a_cpu_and_fails_once_a_case_skips(project):
+    init(project.path)
+    steps = read_yaml(project.path / ".github/workflows/moeval-nightly.yml")["jobs"]["accuracy"]["steps"]
+    [(_, *arguments)] = (shlex.split(step["run"]) for step in steps if step.get("id") == "night")
+    result = project.run(*arguments)
+    result.assert_outcomes(passed=2, deselected=1)
+    assert result.ret == pytest.ExitCode.OK
+
+    with (project.path / "tests/accuracy/test_moe_accuracy.py").open("a") as file:
+        file.write("\n    @pytest.mark.gpu\n    def test_mine(self, gate): ...\n")
+    assert project.run(*arguments).ret == pytest.ExitCode.TESTS_FAILED
+
+
+def test_make_nightly_is_strict_and_reads_the_waives(pytestconfig):
+    command = ["make", "--dry-run", "--assume-old=setup", "nightly"]
+    recipe = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True, check=True).stdout
+    assert "--moeval-strict --moeval-waives=tests/accuracy/waives.txt" in recipe
 
 
 @pytest.mark.slow

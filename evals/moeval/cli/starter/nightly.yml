@@ -13,7 +13,7 @@ concurrency: moeval-nightly
 
 jobs:
   accuracy:
-    runs-on: ubuntu-latest # on a runner with a GPU, add --moeval-strict to pytest so that no case skips unnoticed
+    runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
@@ -29,7 +29,10 @@ jobs:
           key: moeval-history-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: moeval-history-
       - id: night
-        run: pytest tests/accuracy --moeval-out=results
+        # A case that skips fails the night. The one left out needs a GPU: on a runner with one, drop --deselect.
+        run: >-
+          pytest tests/accuracy --rootdir=. --moeval-out=results --moeval-strict
+          --deselect='tests/accuracy/test_moe_accuracy.py::TestCanary::test_backend[triton]'
       - id: report
         if: ${{ !cancelled() && steps.night.outcome != 'skipped' }}
         run: |
