@@ -1,9 +1,12 @@
 """Folders that hold a real model's configuration and a tokenizer, for runs with random weights."""
 
+import itertools
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
+from safetensors.torch import save_file
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -52,3 +55,26 @@ def write(folder: Path, config: Any, tokenizer: str) -> Path:
     config.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
     return folder
+
+
+def write_weights(folder: Path, config: Any) -> None:
+    """Random ones at transformers' initial scale, a file for each layer, with the experts apart as Qwen3 has them."""
+    with torch.device("meta"):
+        shapes = {
+            name: t.shape for name, t in transformers.AutoModelForCausalLM.from_config(config).state_dict().items()
+        }
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    generator = torch.Generator(device).manual_seed(0)
+    for shard, names in itertools.groupby(shapes, lambda name: ".".join(name.split(".")[:3])):
+        tensors = {}
+        for name in names:
+            weight = torch.ones(shapes[name], dtype=torch.bfloat16, device=device)
+            weight = (weight if weight.dim() == 1 else weight.normal_(0, 0.02, generator=generator)).cpu()
+            owner, _, kind = name.rpartition(".")
+            parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(kind)
+            for expert, matrices in enumerate(weight) if parts else ():
+                tensors |= {
+                    f"{owner}.{expert}.{p}.weight": m for p, m in zip(parts, matrices.chunk(len(parts)), strict=True)
+                }
+            tensors |= {} if parts else {name: weight}
+        save_file(tensors, folder / f"{shard}.safetensors")

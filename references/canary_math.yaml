@@ -8,9 +8,9 @@ canary:
       protocol:
         num_fewshot: 1
         max_gen_toks: 64
-      recorded: '2026-12-26'
-      evidence: evidence/canary_math/canary-bfloat16-0c3fba30.json
-      sha256: 0c3fba301d4d201345204a31460a21abff314ad3212af3b16c2babcc589eac3f
+      recorded: '2026-12-29'
+      evidence: evidence/canary_math/canary-bfloat16-8135b924.json
+      sha256: 8135b924f6f6820c5f06f074aa22324f1d761c813ab7d730508d7dc31144ba01
   - accuracy: 83.203
     dtype: bfloat16
     quant_algo: FP8_BLOCK_SCALES
@@ -21,9 +21,9 @@ canary:
       protocol:
         num_fewshot: 1
         max_gen_toks: 64
-      recorded: '2026-12-25'
-      evidence: evidence/canary_math/canary-bfloat16-16e8fb21.json
-      sha256: 16e8fb21de119491e4618c625f78cba4c2952980921af86b2447f102186b9908
+      recorded: '2026-12-29'
+      evidence: evidence/canary_math/canary-bfloat16-065ef6af.json
+      sha256: 065ef6afff62850cb61a470602be4e309532bdf44367ddf58dc5b71560f0fa18
   - accuracy: 83.203
     dtype: float32
     num_samples: 2048
@@ -33,6 +33,6 @@ canary:
       protocol:
         num_fewshot: 1
         max_gen_toks: 64
-      recorded: '2026-12-25'
-      evidence: evidence/canary_math/canary-float32-7474195e.json
-      sha256: 7474195e4dd4eddec47600be244132620e6a71fccd412ab7aac83a795f257fe8
+      recorded: '2026-12-29'
+      evidence: evidence/canary_math/canary-float32-bf8ec7fb.json
+      sha256: bf8ec7fb2c01cf4338773ec12f907d8b22a1c561139e63b7db1c8da29511d142

@@ -16,7 +16,8 @@ from moeval.report import commands
 from moeval.report.progress import Progress, silent
 from moeval.runs import UNSEEN_WEIGHTS, Run
 from moeval.tasks.loaded import LoadedTask
-from moeval.verdict.judge import incomparable, judge, worst
+from moeval.verdict.comparable import incomparable
+from moeval.verdict.judge import judge, worst
 from moeval.verdict.results import Outcome, Result, TaskResult
 
 
@@ -85,18 +86,18 @@ def choose_items(task: LoadedTask, reference: Reference | None) -> list[str]:
         return list(task.task.items)
     if task.task.samples or reference is None:
         return task.subset(task.task.samples)
-    return list(reference.evidence.by_id) if reference.evidence else task.subset(reference.row.num_samples)
+    return list(reference.items) or task.subset(reference.row.num_samples)
 
 
 def plan(case: Case, task: LoadedTask, reference: Reference | None, progress: Progress) -> Plan:
     probes = reference.probes if reference and "drift" in case.checks else []
     if case.quick and not probes:
         raise BadInput(f"the drift check alone needs probes, and {task.name} has no reference with any; refresh it")
-    if reference and not reference.evidence and not task.task.items:
+    if reference and not reference.items and not task.task.items:
         _refuse_short_data(task, reference)
     items = set() if case.quick else set(choose_items(task, reference))
     built = {q.id: q for q in build_questions(task, [*items, *(probe.id for probe in probes)], progress)}
-    stored = reference.evidence.by_id if reference and reference.evidence else {}
+    stored = reference.items if reference else {}
     questions = [
         task.as_recorded(q, stored[q.id].digest) if q.id in stored else q for q in built.values() if q.id in items
     ]
@@ -144,10 +145,9 @@ def _without_reference(case: Case, checkpoint: Checkpoint, missing: dict[str, li
 
 
 def _not_comparable(work: Plan, reference: Reference | None) -> TaskResult | None:
-    if reference is None or reference.evidence is None:
+    if reference is None:
         return None
-    hashes = {question.id: question.tokens_hash for question in work.questions}
-    reason = incomparable(hashes, {probe.id: q.tokens_hash for probe, q in work.probes}, reference.evidence)
+    reason = incomparable(work.questions, [question for _, question in work.probes], reference)
     return TaskResult(outcome=Outcome.NOT_COMPARABLE, reference=reference.location, notes=[reason]) if reason else None
 
 

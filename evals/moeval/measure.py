@@ -1,21 +1,21 @@
 """Runs planned tasks on an engine: task → requests → engine → run."""
 
 import itertools
-import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
-from moeval import provenance
+from moeval import provenance, toplists
+from moeval.asking import ask, generated_tokens
 from moeval.case import Case
-from moeval.engines.protocol import Generate, Reply, Request, Score, Session, length, share_forward_passes
-from moeval.errors import BadInput, EngineError, NotFinite
+from moeval.engines.protocol import Reply, Request, Score, Session, Tokens, share_forward_passes
+from moeval.errors import BadInput, EngineError
 from moeval.models import Checkpoint
 from moeval.references.evidence import Probe
 from moeval.report.progress import Progress, counter
-from moeval.runs import PATHS, UNSEEN_WEIGHTS, EngineReport, Reading, Run, TaskRun
+from moeval.runs import PATHS, UNSEEN_WEIGHTS, EngineReport, Path, Reading, Run, TaskRun
 from moeval.tasks.loaded import LoadedTask, Question
 from moeval.tasks.scoring import chance, refuse_lost_marker, score_item
 
@@ -27,6 +27,7 @@ class Plan:
     task: LoadedTask
     questions: list[Question]
     probes: list[tuple[Probe, Question]] = field(default_factory=list)
+    alone_first: bool = True  # whether the probes are scored by themselves before they ride among the items
 
 
 def build_questions(task: LoadedTask, ids: Sequence[str], progress: Progress) -> list[Question]:
@@ -43,7 +44,7 @@ def measure(case: Case, checkpoint: Checkpoint, plans: Sequence[Plan], progress:
         raise BadInput("faults are planted in the stack; leave out --fault or use --engine stack")
     with case.engine.open(checkpoint, strict=strict, fault=case.fault) as session:
         started = time.perf_counter()
-        tasks = {plan.task.name: _run_task(session, plan, progress) for plan in plans}
+        tasks = _run_tasks(session, plans, progress)
         seconds, report = time.perf_counter() - started, session.report()
     return Run(
         model=case.model.name,
@@ -63,26 +64,41 @@ def _weights(report: EngineReport, checkpoint: Checkpoint) -> str:
     return checkpoint.fingerprint() if report.name in ("stack", "transformers") else UNSEEN_WEIGHTS
 
 
-def ask(session: Session, labelled: Sequence[tuple[str, Request]], stage: str, progress: Progress) -> list[Reply]:
-    """The engine's replies. One that is short or not a number is an error, and never a lower score."""
-    for label, request in labelled:
-        if length(request) > session.max_length:
-            raise BadInput(
-                f"{label} needs {length(request)} tokens and the engine holds {session.max_length}; "
-                "raise max_seq_len if the model allows it, use fewer shots, or truncate with max_prompt_tokens"
+def _run_tasks(session: Session, plans: Sequence[Plan], progress: Progress) -> dict[str, TaskRun]:
+    """The probes alone come first, exactly as in a quick check, so whatever fails that fails this."""
+    alone = [
+        _run_task(session, replace(plan, questions=[]), progress) if plan.probes and plan.alone_first else None
+        for plan in plans
+    ]
+    if any(alone) and any(plan.questions for plan in plans) and hasattr(session, "flush_cache"):
+        session.flush_cache()  # or the probes' prompts would not be computed again
+    tasks = {}
+    for plan, first in zip(plans, alone, strict=True):
+        run = first if first and not plan.questions else _run_task(session, plan, progress)
+        if first and run is not first:
+            run = run.model_copy(
+                update={"readings": first.readings + run.readings, "tokens": first.tokens + run.tokens}
             )
-    replies = session.answer([request for _, request in labelled], counter(progress, stage, len(labelled)))
-    if len(replies) != len(labelled):
-        raise EngineError(f"the engine gave {len(replies)} replies to {len(labelled)} requests")
-    for (label, request), reply in zip(labelled, replies, strict=True):
-        if isinstance(request, Generate) and reply.text is not None and not request.ignore_eos:
-            continue
-        expected = len(request.tokens) if isinstance(request, Score) else max(1, len(reply.tokens))
-        if not len(reply.tokens) == len(reply.logprobs) == expected:
-            raise EngineError(f"the engine scored {len(reply.logprobs)} of {expected} tokens of {label}")
-        if not all(map(math.isfinite, reply.logprobs)):
-            raise NotFinite(label, decode=isinstance(request, Generate) or request.decode)
-    return replies
+        tasks[plan.task.name] = run
+    return tasks
+
+
+def probe_request(prompt: Tokens, tokens: Sequence[int], path: Path, *, unrounded: bool, listing: bool) -> Score:
+    top = toplists.ASKED_FOR if listing else 0
+    return Score(prompt, tuple(tokens), path == "decode", probe=True, unrounded=unrounded, top=top)
+
+
+def reading_of(probe_id: str, path: Path, reply: Reply, *, among_items: bool = False) -> Reading:
+    return Reading(
+        id=probe_id,
+        path=path,
+        logprobs=list(reply.logprobs),
+        picks=list(reply.tokens),
+        unread=list(reply.unread),
+        unrounded=reply.unrounded,
+        top=toplists.pack(getattr(reply, "top", ()), toplists.ASKED_FOR),
+        among_items=among_items,
+    )
 
 
 def _run_task(session: Session, plan: Plan, progress: Progress) -> TaskRun:
@@ -95,27 +111,19 @@ def _run_task(session: Session, plan: Plan, progress: Progress) -> TaskRun:
     # Each probe follows its own item, so it rides in the task's batches and meets what they meet.
     work: dict[str, list[Request]] = {question.id: list(question.requests) for question in plan.questions}
     for probe, question in plan.probes:
-        prompt, tokens = question.requests[0].prompt, tuple(probe.tokens)
-        scores = [
-            Score(prompt, tokens, path == "decode", probe=True, unrounded=bool(probe.unrounded)) for path in paths
-        ]
+        wanted = {"unrounded": bool(probe.unrounded), "listing": bool(probe.top)}
+        scores = [probe_request(question.requests[0].prompt, probe.tokens, path, **wanted) for path in paths]
         work.setdefault(probe.id, []).extend(scores)
     labelled = [(item, request) for item, requests in work.items() for request in requests]
-    replies = ask(session, labelled, plan.task.name, progress)
+    replies = ask(session, labelled, plan.task.name if plan.questions else f"{plan.task.name}: probes", progress)
+    tokens = _tokens(labelled, replies, plan.task.encoder.tokenizer)
     remaining = iter(replies)
     answers = {item: list(itertools.islice(remaining, len(requests))) for item, requests in work.items()}
 
     refuse_lost_marker(plan.task, [reply.text for reply in replies if reply.text is not None])
     items = [score_item(plan.task, q, answers[q.id][: len(q.requests)]) for q in plan.questions]
     readings = [
-        Reading(
-            id=probe.id,
-            path=path,
-            logprobs=list(reply.logprobs),
-            picks=list(reply.tokens),
-            unread=list(reply.unread),
-            unrounded=reply.unrounded,
-        )
+        reading_of(probe.id, path, reply, among_items=bool(items))
         for probe, _ in plan.probes
         for path, reply in zip(paths, answers[probe.id][-len(paths) :], strict=True)
     ]
@@ -127,11 +135,11 @@ def _run_task(session: Session, plan: Plan, progress: Progress) -> TaskRun:
         chance=100 * fmean(chance(plan.task, question) for question in plan.questions) if items else 0,
         items=items,
         readings=readings,
-        tokens=_tokens([request for _, request in labelled], replies, plan.task.encoder.tokenizer),
+        quantiser=getattr(session, "quantiser", None),
+        tokens=tokens,
     )
 
 
-def _tokens(requests: Sequence[Request], replies: Sequence[Reply], tokenizer: Any) -> int:
-    leaders = (group[0] for group in share_forward_passes(requests))
-    from_text = sum(len(tokenizer.tokenize(reply.text)) for reply in replies if reply.text and not reply.tokens)
-    return from_text + sum(len(requests[index].prompt) + len(replies[index].tokens) for index in leaders)
+def _tokens(labelled: Sequence[tuple[str, Request]], replies: Sequence[Reply], tokenizer: Any) -> int:
+    leaders = (group[0] for group in share_forward_passes([request for _, request in labelled]))
+    return sum(len(labelled[i][1].prompt) + generated_tokens(*labelled[i], replies[i], tokenizer) for i in leaders)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
+from moeval import toplists
 from moeval.files import read_text
 from moeval.precision import Precision
 from moeval.schema import Frozen, parse_json, refuse_newer_format
@@ -17,6 +18,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 UNKNOWN = -1  # in place of a pick that the engine did not reveal
 UNSEEN_WEIGHTS = "unseen"  # in place of a fingerprint
 MAX_BYTES = 2**30
+BLOCK_FP8_OF_EXPERTS = "routed experts to FP8 in 128×128 blocks, each scaled by its largest value"
 
 
 class Item(Frozen):
@@ -41,6 +43,14 @@ class Reading(Frozen):
     picks: list[int]
     unread: list[int] = []  # positions whose log-probability the engine did not reveal
     unrounded: bool = False  # whether the engine kept its logits in float32
+    top: str | None = None  # the likeliest tokens at each position, packed
+    among_items: bool = False  # whether it was scored in the task's own batches
+
+    @model_validator(mode="after")
+    def _aligned(self) -> "Reading":
+        if self.top is not None and toplists.positions(self.top) != len(self.logprobs):
+            raise ValueError("corrupt: its columns differ in length")
+        return self
 
 
 class TaskRun(Frozen):
@@ -50,6 +60,7 @@ class TaskRun(Frozen):
     chance: float = 0.0
     items: list[Item]
     readings: list[Reading] = []
+    quantiser: str | None = None  # how the engine rounded the weights as it loaded them, if it says
     tokens: int = 0  # in all prompts and answers, before any prefix sharing
 
     @model_validator(mode="after")

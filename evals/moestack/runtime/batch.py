@@ -1,7 +1,7 @@
 """One step's work, packed into a single row of tokens: on the host, and on the device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +37,7 @@ class Batch:
     read_rows: np.ndarray  # the rows whose next-token distribution is wanted
     targets: np.ndarray  # [reads, any]; the tokens to score at each, with −1 for the greedy one
     unrounded: tuple[int, ...] = ()  # the read rows whose logits stay in float32
+    top: dict[int, int] = field(default_factory=dict)  # for some read rows, how many likeliest tokens to list
 
     def to(self, device: torch.device) -> Inputs:
         arrays = (self.tokens, self.positions, self.slots, self.starts, self.lengths, self.block_tables)
@@ -49,6 +50,7 @@ class Batch:
 class Readout(NamedTuple):
     picks: list[int]
     logprobs: list[list[float]]  # of the batch's targets
+    top: dict[int, dict[int, float]]  # by place among the reads
 
 
 Pending = Callable[[], Readout]  # waits for a step that has been started
@@ -62,7 +64,7 @@ def reads(chunk: Chunk) -> range:
 def pack(chunks: list[Chunk], block_size: int) -> Batch:
     """It may come before the previous step's picks, which `feed` then fills in."""
     tokens: list[int] = []
-    read_rows, unrounded, targets = [], [], []
+    read_rows, unrounded, targets, top = [], [], [], {}
     tables = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), np.int32)
     for table, chunk in zip(tables, chunks, strict=True):
         sequence, job = chunk.sequence, chunk.sequence.job
@@ -71,6 +73,8 @@ def pack(chunks: list[Chunk], block_size: int) -> Batch:
             read_rows.append(len(tokens) + position - chunk.start)
             if job.unrounded:
                 unrounded.append(read_rows[-1])
+            if job.top:
+                top[read_rows[-1]] = job.top
             targets.append((job.forced[step] if job.forced else -1, *(job.alternatives if step == 0 else ())))
         tokens += sequence.tokens[chunk.start : chunk.end] or _UNPICKED
         table[: len(sequence.blocks)] = sequence.blocks
@@ -92,6 +96,7 @@ def pack(chunks: list[Chunk], block_size: int) -> Batch:
         read_rows=np.array(read_rows, np.int64),
         targets=np.array([row + (-1,) * (widest - len(row)) for row in targets], np.int64).reshape(-1, widest),
         unrounded=tuple(unrounded),
+        top=top,
     )
 
 

@@ -62,6 +62,12 @@ class BlockManager:
                     self._empty.append(block)
         sequence.blocks = []
 
+    def forget_idle(self) -> None:
+        self._empty += self._idle
+        for block in self._idle:
+            del self._cached[self._keys.pop(block)]
+        self._idle.clear()
+
     def _contents(self, sequence: Sequence, end: int) -> Iterator[tuple[int, ...]]:
         for start in range(0, end - self.size + 1 if self.reuse else 0, self.size):
             yield sequence.job.prompt[start : start + self.size]

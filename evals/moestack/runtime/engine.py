@@ -68,6 +68,10 @@ class Engine:
         self._unfinished = False
         return sequences
 
+    def flush_cache(self) -> None:
+        for scheduler in self.schedulers:
+            scheduler.blocks.forget_idle()
+
     def share_of(self, chunks: list[Chunk]) -> Share:
         # A rank with no sequences still has experts that the others need.
         batch = pack(chunks, self.block_size) if chunks else padding(1)
@@ -115,11 +119,13 @@ class Engine:
 
 
 def _record(readers: list[Sequence], readout: Readout, finished: Callable[[Sequence], None]) -> None:
-    for sequence, pick, logprobs in zip(readers, readout.picks, readout.logprobs, strict=True):
+    for read, (sequence, pick, logprobs) in enumerate(zip(readers, readout.picks, readout.logprobs, strict=True)):
         if sequence.stopped:
             continue
         if not sequence.picks:
             sequence.alternatives = logprobs[1 : 1 + len(sequence.job.alternatives)]
+        if sequence.job.top:
+            sequence.top.append(readout.top[read])
         sequence.record(pick, logprobs[0])
         if sequence.finished:
             finished(sequence)

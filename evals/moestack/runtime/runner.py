@@ -23,6 +23,7 @@ from moestack.runtime.head import UnroundedHead
 from moestack.transforms import elementwise_fusion, multi_stream_moe
 
 _LOGIT_ROWS = 256  # at once; a row of a large vocabulary takes megabytes
+_REHEARSED_TOP = 20
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Runner:
             elementwise_fusion.apply(self.model, context)
         if config.transforms.multi_stream_moe.enabled:
             multi_stream_moe.apply(self.model, multi_stream_moe.SideStream(context))
-        self.unrounded_head = UnroundedHead(self.model, may_be_patched=bool(config.setup))
+        self.unrounded_head = UnroundedHead(self.model)
         if config.setup:
             import_function(config.setup, "setup")(self.model)
         for hook in recipe.hooks:
@@ -85,6 +86,7 @@ class Runner:
 
     def read_out(self, hidden: torch.Tensor, batch: Batch) -> Pending:
         in_float32, parts = np.isin(batch.read_rows, batch.unrounded), []
+        listed = min(max(batch.top.values(), default=0), self.model.config.vocab_size)
         for unrounded in (False, True):
             reads = np.flatnonzero(in_float32 == unrounded)
             for start in range(0, len(reads), _LOGIT_ROWS):
@@ -95,13 +97,21 @@ class Runner:
                 )
                 logprobs = self.logits(hidden[rows], unrounded).log_softmax(-1, dtype=torch.float32)
                 best = logprobs.argmax(-1, keepdim=True)
-                parts.append((part, best[:, 0], logprobs.gather(1, torch.where(wanted < 0, best, wanted))))
+                scored = logprobs.gather(1, torch.where(wanted < 0, best, wanted))
+                listing = not batch.top.keys().isdisjoint(batch.read_rows[part].tolist())
+                parts.append((part, best[:, 0], scored, logprobs.topk(listed) if listing else None))
 
         def wait() -> Readout:
             picks, values = np.empty_like(batch.read_rows), np.empty_like(batch.targets, float)
-            for part, picked, scored in parts:
+            top = {}
+            for part, picked, scored, likeliest in parts:
                 picks[part], values[part] = picked.cpu().numpy(), scored.cpu().numpy()
-            return Readout(picks.tolist(), values.tolist())
+                if likeliest is not None:
+                    lists = zip(part.tolist(), likeliest.indices.tolist(), likeliest.values.tolist(), strict=True)
+                    for read, tokens, logprobs in lists:
+                        if count := batch.top.get(batch.read_rows[read]):
+                            top[read] = dict(zip(tokens[:count], logprobs, strict=False))
+            return Readout(picks.tolist(), values.tolist(), top)
 
         return wait
 
@@ -144,4 +154,4 @@ class Runner:
         batch = replace(padding(rows), tokens=tokens, read_rows=read, targets=np.zeros_like(read)[:, None])
         hidden = self.forward(batch.to(self.context.device))
         self.read_out(hidden, batch)
-        self.read_out(hidden, replace(batch, unrounded=tuple(read)))
+        self.read_out(hidden, replace(batch, unrounded=tuple(read), top={0: _REHEARSED_TOP}))

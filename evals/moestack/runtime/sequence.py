@@ -15,6 +15,7 @@ class Job:
     alternatives: tuple[int, ...] = ()  # further tokens to score at the first step
     stop: Callable[[list[int]], bool] | None = None
     unrounded: bool = False  # whether its logits stay in float32
+    top: int = 0  # how many of the likeliest tokens to list at each step
 
     @property
     def cached_tokens(self) -> int:
@@ -30,6 +31,7 @@ class Sequence:
     picks: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # of the forced tokens, or else of the picks
     alternatives: list[float] = field(default_factory=list)
+    top: list[dict[int, float]] = field(default_factory=list)
     stopped: bool = False
 
     def __post_init__(self) -> None:

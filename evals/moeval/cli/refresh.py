@@ -19,7 +19,7 @@ from moeval.report.progress import bars
 if TYPE_CHECKING:
     from moeval.references.replacing import Options, Refreshed
 
-_WITH_TESTS = {"tests", "unused", "reason", "probes", "dry_run", "references", "data"}
+_WITH_TESTS = {"tests", "unused", "reason", "probes", "probes_only", "dry_run", "references", "data"}
 _WITH_FROM = {"results", "reason", "healthy_distance", "dry_run", "references"}
 
 
@@ -51,6 +51,9 @@ def refresh(
     dry_run: Annotated[bool, Option("--dry-run", help="Show old against new, and write nothing.")] = False,
     reason: Annotated[str | None, Option(help="Why a result that fails the old row may replace it.")] = None,
     probes: Annotated[int | None, Option(min=32, help="Drift probes a task. Default: as before, or 32.")] = None,
+    probes_only: Annotated[
+        bool, Option("--probes-only", help="Run no items. --engine gives only the probes' tokens.")
+    ] = False,
     healthy_distance: Annotated[
         float | None, Option(min=0, help="In nats, for a row recorded by another engine than transformers.")
     ] = None,
@@ -60,7 +63,7 @@ def refresh(
 
     if (case is not None) + (tests is not None or unused) + (results is not None) != 1:
         raise BadInput("refresh takes one of MODEL, --tests PYTEST_ARGS, --from RUN_DIR and --unused")
-    options = Options(reason, probes, healthy_distance, dry_run)
+    options = Options(reason, probes, healthy_distance, dry_run, probes_only)
     if case is not None:
         from moeval.references import refresh as recording
 
@@ -137,15 +140,16 @@ def _print(lines: Iterable[str]) -> None:
 
 
 def _lines(row: "Refreshed") -> Iterator[str]:
-    key, new = row.key, f"{row.measured.score:.2f} on {len(row.measured.items)} items"
+    key, measured = row.key, row.new.measured
+    new = f"{measured.score:.2f} on {len(measured.items)} items" if measured.items else "probes alone"
     yield ", ".join(filter(None, [key.model, str(key.precision), key.extra_acc_spec]))
-    if row.old_accuracy is None:
+    if row.old is None:
         yield f"{key.task}: new row, {new}"
     else:
         yield from text.task_lines(key.task, row.against_old)
-        yield f"  old {row.old_accuracy:.2f}, new {new}"
-    if row.taken_from:
-        yield f"  taken from {row.taken_from}"
+        yield f"  old {row.old.row.accuracy:.2f}, new {new}"
+    if row.new.taken_from:
+        yield f"  taken from {row.new.taken_from}"
     if row.objection:
         yield f"  not recorded: {row.objection}. If that is intended, say why with --reason"
     elif row.file is None:
@@ -156,7 +160,7 @@ def _lines(row: "Refreshed") -> Iterator[str]:
 
 
 def _probe_lines(row: "Refreshed") -> Iterator[str]:
-    if (drift := row.drift) is None:
+    if (drift := row.new.drift) is None:
         yield "  no drift probes: they need 32 items and a healthy distance; refresh with transformers to record them"
         return
     healthy = fmean(probe.healthy for probe in drift.probes)
@@ -166,5 +170,5 @@ def _probe_lines(row: "Refreshed") -> Iterator[str]:
         yield "  no distance for unrounded logits, so the drift check allows the wider one"
     if drift.coverage:
         yield f"  they {text.coverage(drift.coverage)}"
-        if drift.dtype != "float32":
-            yield "  float32 does not fit on this machine"
+    if drift.quantised:
+        yield f"  quantising moves them by {drift.quantised.cost:.4f} nats, which is no part of that distance"

@@ -48,6 +48,9 @@ class _Local(Engine):
         resolved = {"dtype": dtype, "quant_algo": checkpoint.quant_algo or self._precision.quant_algo}
         return parse(Precision, resolved, f"the config.json of model {checkpoint.model.name!r}")
 
+    def config(self, checkpoint: Checkpoint) -> Any:
+        return self._config(self.precision(checkpoint))
+
     def _config(self, precision: Precision) -> Any:
         resolved = {"dtype": precision.dtype, "quant_algo": precision.quant_algo}
         return parse(self.schema, self.settings | resolved, self.name)
@@ -64,7 +67,7 @@ class Transformers(_Local):
     ) -> AbstractContextManager[Any]:
         from moeval.engines.trusted.session import open_trusted
 
-        return open_trusted(checkpoint, self._config(self.precision(checkpoint)), self.settings)
+        return open_trusted(checkpoint, self.config(checkpoint), self.settings)
 
     @classmethod
     def matching(cls, precision: Precision, checkpoint: Checkpoint) -> Self | None:
@@ -94,9 +97,6 @@ class Stack(_Local):
         from moeval.engines.stack import open_stack
 
         return open_stack(checkpoint, self.config(checkpoint), self.settings, strict=strict, fault=fault)
-
-    def config(self, checkpoint: Checkpoint) -> StackConfig:
-        return self._config(self.precision(checkpoint))
 
 
 class Server(Engine):

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from moeval.engines.protocol import Advance, Generate, Reply, Request, Score, sh
 from moeval.engines.stopping import Stop
 from moeval.errors import BadInput, EngineError, Unavailable
 from moeval.models import Checkpoint
-from moeval.runs import EngineReport
+from moeval.runs import BLOCK_FP8_OF_EXPERTS, EngineReport
 
 
 class StackSession:
@@ -27,6 +28,7 @@ class StackSession:
         self.checkpoint = checkpoint
         self.requested = requested
         self.max_length = engine.config.max_seq_len or 0
+        self.quantiser = BLOCK_FP8_OF_EXPERTS
         self._stops: dict[tuple[str, ...], Stop] = {}
 
     def answer(self, requests: Sequence[Request], advance: Advance) -> list[Reply]:
@@ -37,9 +39,14 @@ class StackSession:
         for (leader, *others), sequence in zip(groups, done, strict=True):
             picks = tuple(sequence.picks)
             reason: Any = "scored" if sequence.job.forced else "stop" if sequence.stopped else "length"
-            replies[leader] = Reply(picks, tuple(sequence.logprobs), reason, unrounded=sequence.job.unrounded)
+            replies[leader] = Reply(
+                picks, tuple(sequence.logprobs), reason, unrounded=sequence.job.unrounded, top=tuple(sequence.top)
+            )
             replies |= {i: Reply(picks, (value,)) for i, value in zip(others, sequence.alternatives, strict=True)}
         return [replies[index] for index in range(len(requests))]
+
+    def flush_cache(self) -> None:
+        self.engine.flush_cache()
 
     def report(self) -> EngineReport:
         config, counters = self.engine.config, self.engine.counters()
@@ -65,9 +72,8 @@ class StackSession:
                 request.prompt, request.max_tokens, stop=None if request.ignore_eos else self._stops[request.stop]
             )
         others = tuple(other.tokens[0] for other in sharers[1:] if isinstance(other, Score))
-        return Job(
-            request.prompt, len(request.tokens), request.tokens, not request.decode, others, unrounded=request.unrounded
-        )
+        job = Job(request.prompt, len(request.tokens), request.tokens, not request.decode, others)
+        return replace(job, unrounded=request.unrounded, top=request.top)
 
 
 @contextmanager

@@ -25,6 +25,7 @@ Taps = dict[tuple[int, str], np.ndarray]  # by layer and place; a row a token
 class _Tapped(NamedTuple):
     picks: list[int]
     logprobs: list[list[float]]
+    top: dict[int, dict[int, float]]
     rows: np.ndarray  # of the batch, in order
     taps: Taps
 
@@ -111,11 +112,11 @@ def _install(watched: list[list[int]], runner: Runner) -> None:
     wanted = {pair for tokens in watched for pair in enumerate(tokens)}
 
     def step(original: Callable[[Batch], Pending], batch: Batch) -> Callable[[], _Tapped]:
-        picks, logprobs = original(batch)()
+        readout = original(batch)()
         pairs = zip(batch.positions.tolist(), batch.tokens.tolist(), strict=True)
         rows = np.flatnonzero([pair in wanted for pair in pairs])
         chosen = torch.from_numpy(rows).to(runner.context.device)
         taps = {place: buffer[chosen].float().cpu().numpy() for place, buffer in buffers.items()}
-        return lambda: _Tapped(picks, logprobs, rows, taps)
+        return lambda: _Tapped(*readout, rows, taps)
 
     around(runner, "step", step)

@@ -1,5 +1,7 @@
 """The evidence behind a row: every item's score, and the drift probes. It holds no data set text."""
 
+import hashlib
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,12 +10,15 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
+from moeval import toplists
 from moeval.references.rows import Row
 from moeval.runs import EngineReport, Item, Provenance, Share
 from moeval.schema import Frozen, refuse_newer_format
 from moeval.tasks.subsets import split_id
+from moeval.toplists import COMPARED
 
 DIGEST_LENGTH = 8
+GOLD_LENGTH = 3  # an edit to one answer in 4,096 goes unseen, and one item moves no verdict far
 Digest = Annotated[str, Field(min_length=DIGEST_LENGTH)]  # an empty one would match every prompt
 
 
@@ -23,17 +28,26 @@ class Columns(Frozen):
     rows: list[int]
     scores: list[Share]
     digests: list[Digest]
+    golds: str | None = None  # the digests of the gold answers, one after another
 
     @model_validator(mode="after")
     def _aligned(self) -> "Columns":
         if not len(self.rows) == len(set(self.rows)) == len(self.scores) == len(self.digests):
             raise ValueError("corrupt: its columns differ in length, or a row is listed twice")
+        if self.golds is not None and len(self.golds) != GOLD_LENGTH * len(self.rows):
+            raise ValueError("corrupt: its columns differ in length")
         return self
+
+    def gold(self, index: int) -> str | None:
+        return self.golds and self.golds[GOLD_LENGTH * index : GOLD_LENGTH * (index + 1)]
 
 
 class Distances(Frozen):
+    """The mean absolute change under healthy implementations, on each scale where it is known."""
+
     healthy: NonNegativeFloat
     healthy_odds: NonNegativeFloat | None = None
+    healthy_top: NonNegativeFloat | None = None
 
 
 class Probe(Frozen):
@@ -41,17 +55,28 @@ class Probe(Frozen):
     digest: Digest
     tokens: list[int]
     logprobs: list[float]
-    rivals: list[list[int]]  # the runners-up at each position, best first
-    rival_gaps: list[list[float]]  # how many nats each lies below the chosen token
-    healthy: NonNegativeFloat  # mean absolute change under healthy implementations
-    healthy_odds: NonNegativeFloat | None = None  # the same in log-odds, where it was measured
-    unrounded: Distances | None = None  # both again, where those implementations keep their logits in float32
+    top: str | None = None  # the likeliest tokens at each position, packed
+    rivals: list[list[int]] = []  # where there is no `top`: the runners-up at each position, best first
+    rival_gaps: list[list[float]] = []  # how many nats each lies below the chosen token
+    healthy: NonNegativeFloat
+    healthy_odds: NonNegativeFloat | None = None
+    healthy_top: NonNegativeFloat | None = None
+    unrounded: Distances | None = None  # where healthy implementations keep their logits in float32
+    other_recipe: Distances | None = None  # where one quantises the weights in another way than the reference
 
     @model_validator(mode="after")
     def _aligned(self) -> "Probe":
-        if not 0 < len(self.tokens) == len(self.logprobs) == len(self.rivals) == len(self.rival_gaps):
+        count = len(self.tokens)
+        lists = count if self.top is None else toplists.positions(self.top)
+        if not 0 < count == len(self.logprobs) == lists == (len(self.rivals) or count) or not (
+            list(map(len, self.rivals)) == list(map(len, self.rival_gaps))
+        ):
             raise ValueError("corrupt: its columns are empty or differ in length")
         return self
+
+    @property
+    def distances(self) -> Distances:
+        return Distances(healthy=self.healthy, healthy_odds=self.healthy_odds, healthy_top=self.healthy_top)
 
 
 class Coverage(Frozen):
@@ -61,11 +86,22 @@ class Coverage(Frozen):
     never_reached: list[tuple[int, int]]
 
 
+class Quantised(Frozen):
+    """How the reference rounded a 16-bit checkpoint's weights."""
+
+    recipe: str
+    cost: NonNegativeFloat  # mean absolute change from the 16-bit weights, which is no part of any healthy distance
+    other_recipe_p99: NonNegativeFloat
+
+
 class Probes(Frozen):
     dtype: str  # of the run that the log-probabilities come from
     asked_for: int  # the count before probes were added for length and coverage
     healthy_from: list[str]
     healthy_p99: NonNegativeFloat
+    # Each rank's healthy distance over that of all ranks, for engines whose lists are short.
+    top_by_rank: Annotated[list[NonNegativeFloat], Field(min_length=COMPARED, max_length=COMPARED)] = [1.0] * COMPARED
+    quantised: Quantised | None = None
     coverage: Coverage | None
     probes: Annotated[list[Probe], Field(min_length=2)]
 
@@ -74,34 +110,49 @@ class Probes(Frozen):
         distances = [probe.unrounded.healthy for probe in self.probes if probe.unrounded]
         return fmean(distances) if distances else None
 
+    @property
+    def digest(self) -> str:
+        """Of what an engine is asked, so that readings are never judged against other probes."""
+        asked = [(probe.id, probe.digest, probe.tokens) for probe in self.probes]
+        return hashlib.sha256(repr(asked).encode()).hexdigest()[:16]
+
 
 class Stored(NamedTuple):
     score: float
     digest: str
+    gold: str | None
 
 
 class Evidence(Frozen):
-    format: Literal[1, 2] = 2  # 2 adds a probe's `unrounded`
+    format: Literal[1, 2, 3] = 3  # each adds optional fields
     engine: EngineReport
     provenance: Provenance
-    items: Annotated[dict[str, Columns], Field(min_length=1)]
+    items: dict[str, Columns]  # empty where the row holds probes alone
     drift: Probes | None
 
     @model_validator(mode="before")
     @classmethod
     def _known_format(cls, data: Any) -> Any:
-        return refuse_newer_format(data, 2)
+        return refuse_newer_format(data, 3)
+
+    @model_validator(mode="after")
+    def _not_empty(self) -> "Evidence":
+        if not (self.items or self.drift):
+            raise ValueError("corrupt: it holds neither items nor probes")
+        return self
 
     @property
     def score(self) -> float:
-        return 100 * fmean(item.score for item in self.by_id.values())
+        return 100 * fmean(item.score for item in self.by_id.values()) if self.items else 0.0
 
     @cached_property
     def by_id(self) -> dict[str, Stored]:
         return {
-            f"{leaf}/{row}": Stored(score, digest)
+            f"{leaf}/{row}": Stored(score, digest, columns.gold(index))
             for leaf, columns in self.items.items()
-            for row, score, digest in zip(columns.rows, columns.scores, columns.digests, strict=True)
+            for index, (row, score, digest) in enumerate(
+                zip(columns.rows, columns.scores, columns.digests, strict=True)
+            )
         }
 
 
@@ -114,16 +165,28 @@ class Reference:
     warnings: tuple[str, ...] = ()
 
     @property
+    def items(self) -> dict[str, Stored]:
+        return self.evidence.by_id if self.evidence else {}
+
+    @property
+    def drift(self) -> Probes | None:
+        return self.evidence.drift if self.evidence else None
+
+    @property
     def probes(self) -> list[Probe]:
-        return self.evidence.drift.probes if self.evidence and self.evidence.drift else []
+        return self.drift.probes if self.drift else []
 
 
 def to_columns(items: Sequence[Item]) -> dict[str, Columns]:
-    leaves: dict[str, Columns] = {}
+    leaves = defaultdict(list)
     for item in items:
-        leaf, row = split_id(item.id)
-        columns = leaves.setdefault(leaf, Columns(rows=[], scores=[], digests=[]))
-        columns.rows.append(row)
-        columns.scores.append(item.score)
-        columns.digests.append(item.tokens_hash[:DIGEST_LENGTH])
-    return leaves
+        leaves[split_id(item.id)[0]].append(item)
+    return {
+        leaf: Columns(
+            rows=[split_id(item.id)[1] for item in own],
+            scores=[item.score for item in own],
+            digests=[item.tokens_hash[:DIGEST_LENGTH] for item in own],
+            golds="".join((item.gold_hash or "")[:GOLD_LENGTH] for item in own) or None,
+        )
+        for leaf, own in leaves.items()
+    }

@@ -1,6 +1,5 @@
 """Turns what a night measured into references, without running anything."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,14 +8,14 @@ from typing import NamedTuple
 
 from moeval.case import DEFAULT_REFERENCES
 from moeval.errors import BadInput
-from moeval.references import replacing
-from moeval.references.evidence import Distances, Probe, Probes, Reference
-from moeval.references.replacing import P99_OVER_MEAN, Options, Refreshed
+from moeval.references import replacing, self_recorded
+from moeval.references.evidence import Reference
+from moeval.references.replacing import Options, Recording, Refreshed
 from moeval.references.rows import Key
 from moeval.references.store import Store
 from moeval.report.nights import Night, require_nights
 from moeval.report.records import Record, Status
-from moeval.runs import UNKNOWN, Reading, Run
+from moeval.runs import Run
 
 # Best first. Not what is waived, nor what ended in an error.
 _ACCEPTABLE = (Status.PASS, Status.MEASURED, Status.REGRESSION)
@@ -42,12 +41,13 @@ def accept(results: Path, references: Path | None, options: Options) -> Iterator
         measured, old = run.tasks[key.task], replacing.old_row(store, key)
         if measured.readings and probes != probe_digest(old):
             raise BadInput(f"{store.file(key.task)}: {key.model} has other probes than night {night.name} read")
-        row = replace(replacing.review(key, measured, old, options), taken_from=record.id)
-        if row.objection or options.dry_run:
-            yield row
-        else:
-            drift = _reread(old, measured.readings, run, options.healthy_distance)
-            yield replacing.write(store, row, run, drift, "self-recorded", options)
+        drift = old.drift if old else None  # a night that did not read the probes leaves them as they were
+        new = Recording(measured, run.engine, run.provenance, drift.digest if drift else None, drift, record.id)
+        row = replacing.review(key, new, old, options)
+        if drift and measured.readings and not row.objection and not row.keeps_probes:
+            drift = self_recorded.reread(drift, measured.readings, run.precision.dtype, options.healthy_distance)
+            row = replace(row, new=replace(new, drift=drift))
+        yield row if row.objection or options.dry_run else replacing.write(store, row, options)
 
 
 def keys_of(run: Run, checkpoint_dtype: str, extra_acc_spec: str | None) -> Iterator[Key]:
@@ -63,8 +63,7 @@ def keys_of(run: Run, checkpoint_dtype: str, extra_acc_spec: str | None) -> Iter
 
 
 def probe_digest(reference: Reference | None) -> str:
-    probes = [(probe.id, probe.digest, probe.tokens) for probe in (reference.probes if reference else [])]
-    return hashlib.sha256(repr(probes).encode()).hexdigest()[:16]
+    return reference.drift.digest if reference and reference.drift else ""
 
 
 def _candidates(night: Night) -> dict[tuple[Path, Key], list[_Candidate]]:
@@ -99,29 +98,3 @@ def _typical(candidates: list[_Candidate], task: str) -> _Candidate:
     most = max(map(merit, candidates))
     widest = sorted((c for c in candidates if merit(c) == most), key=lambda c: c.run.tasks[task].score or 0)
     return widest[len(widest) // 2]
-
-
-def _reread(old: Reference | None, readings: list[Reading], run: Run, healthy: float | None) -> Probes | None:
-    """The old probes with the night's log-probabilities. A night that did not read them leaves them as they were."""
-    before = old.evidence.drift if old and old.evidence else None
-    if before is None or not readings:
-        return before
-    probes = [_as_read(probe, [r for r in readings if r.id == probe.id], healthy) for probe in before.probes]
-    given = {} if healthy is None else {"healthy_p99": P99_OVER_MEAN * healthy, "healthy_from": ["given by the user"]}
-    return before.model_copy(update={"dtype": run.precision.dtype, "coverage": None, "probes": probes, **given})
-
-
-def _as_read(probe: Probe, readings: list[Reading], healthy: float | None) -> Probe:
-    rivals, gaps = [], []
-    for index, (token, listed) in enumerate(zip(probe.tokens, probe.rivals, strict=True)):
-        # What the accepted engine picks is no longer a rejected pick.
-        picks = sorted({reading.picks[index] for reading in readings} - {token, UNKNOWN}) if listed else []
-        rivals.append(picks + listed)
-        gaps.append([0.0] * len(picks) + probe.rival_gaps[index])
-    first = readings[0]  # prefill, where the engine has it
-    logprobs = [probe.logprobs[i] if i in first.unread else round(value, 6) for i, value in enumerate(first.logprobs)]
-    # Later runs must leave their logits unrounded exactly if this one did.
-    unrounded = (probe.unrounded if healthy is None else Distances(healthy=healthy)) if first.unrounded else None
-    read = {"logprobs": logprobs, "rivals": rivals, "rival_gaps": gaps, "unrounded": unrounded}
-    # The old distance in log-odds would go on gating beside the given one.
-    return probe.model_copy(update=read if healthy is None else read | {"healthy": healthy, "healthy_odds": None})

@@ -1,24 +1,25 @@
 """Records a case's references by running it."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean
-from typing import Any
 
-from moeval import gate
+from moeval import gate, provenance
 from moeval.case import Case
-from moeval.engines.specs import Transformers
+from moeval.engines.specs import Transformers, TransformersConfig
+from moeval.engines.trusted import loading
 from moeval.errors import BadInput
 from moeval.measure import Plan, build_questions, measure
 from moeval.models import Checkpoint
-from moeval.references import probes, replacing
-from moeval.references.evidence import Probes, Reference
-from moeval.references.replacing import P99_OVER_MEAN, Options, Refreshed
-from moeval.references.rows import Source
+from moeval.references import calibration, probes, replacing, self_recorded
+from moeval.references.evidence import Probe, Probes, Reference
+from moeval.references.probes import Continued
+from moeval.references.replacing import Options, Recording, Refreshed
+from moeval.references.rows import Key
 from moeval.references.store import Store
 from moeval.report.progress import Progress, silent
-from moeval.runs import Run
-from moeval.tasks.loaded import LoadedTask
+from moeval.runs import EngineReport, Run, TaskRun
+from moeval.tasks.loaded import LoadedTask, Question
 
 
 def refresh(case: Case, options: Options, progress: Progress = silent) -> list[Refreshed]:
@@ -26,8 +27,8 @@ def refresh(case: Case, options: Options, progress: Progress = silent) -> list[R
         raise BadInput("a run with a planted fault can never become a reference")
     if case.engine.settings.get("load_format") == "dummy":
         raise BadInput("random weights (load_format: dummy) can never become a reference")
-    if options.healthy_distance is not None and isinstance(case.engine, Transformers):
-        raise BadInput("--healthy-distance is for other engines: with transformers it is measured")
+    if options.healthy_distance is not None and (options.probes_only or isinstance(case.engine, Transformers)):
+        raise BadInput("--healthy-distance is for other engines' own probes: with transformers it is measured")
     checkpoint, tasks = gate.load(case)
     return [refresh_task(case, checkpoint, task, options, progress) for task in tasks]
 
@@ -42,18 +43,74 @@ def refresh_task(
 ) -> Refreshed:
     """`items` stand in for those that the task asks for."""
     store, key = Store(case.references), gate.key_of(case, checkpoint, task)
-    old = replacing.old_row(store, key)
+    if not options.dry_run:
+        store.require_writable(task.name)
+    old, engine = replacing.old_row(store, key), case.engine
+    count = options.probes or (old.drift.asked_for if old and old.drift else probes.LEAST_PROBES)
+    too_large = isinstance(engine, Transformers) and not loading.fits(checkpoint, engine.config(checkpoint))
+    if too_large and not options.probes_only:
+        warnings.warn(f"the model does not fit on the device, so {task.name}'s items are not run", stacklevel=1)
+    if too_large or options.probes_only:
+        recording = _probes_alone(case, checkpoint, task, key, old, count, progress)
+        row = replacing.review(key, recording, old, options)
+        return row if row.objection or options.dry_run else replacing.write(store, row, options)
+
     questions = build_questions(task, items or gate.choose_items(task, old), progress)
-    run = _median_run(case, checkpoint, Plan(task, questions, _old_probes(task, old, progress)), progress)
-    row = replacing.review(key, run.tasks[task.name], old, options)
+    work = Plan(task, questions, _old_probes(task, old, progress), alone_first=False)
+    run = _median_run(case, checkpoint, work, progress)
+    measured = run.tasks[task.name]
+    recording = Recording(measured, run.engine, run.provenance, old.drift.digest if old and old.drift else None)
+    row = replacing.review(key, recording, old, options)
     if row.objection or options.dry_run:
         return row
-    drift = _record_probes(case, checkpoint, task, old, options, progress)
-    source: Source = "transformers" if run.engine.name == "transformers" else "self-recorded"
-    return replacing.write(store, row, run, drift, source, options)
+    if isinstance(engine, Transformers):
+        continued = probes.generate(checkpoint, engine, task, count, progress)
+        config = engine.config(checkpoint)
+        drift = calibration.record(checkpoint, config, continued, count, task.name, progress) if continued else None
+    elif old and row.keeps_probes:
+        drift = old.drift
+    else:
+        before = old.drift if old else None
+        drift = self_recorded.record(checkpoint, engine, task, count, before, options.healthy_distance, progress)
+    return replacing.write(store, replace(row, new=replace(recording, drift=drift)), options)
 
 
-def _old_probes(task: LoadedTask, old: Reference | None, progress: Progress) -> list[Any]:
+def _probes_alone(
+    case: Case,
+    checkpoint: Checkpoint,
+    task: LoadedTask,
+    key: Key,
+    old: Reference | None,
+    count: int,
+    progress: Progress,
+) -> Recording:
+    """The case's engine gives only the tokens, and is not needed if the old row's still serve."""
+    config, made = _reference_config(case, checkpoint, key), provenance.collect(checkpoint.fingerprint())
+    before = old.drift if old and old.evidence and old.evidence.provenance.weights == made.weights else None
+    kept = _old_probes(task, old, progress) if before and before.asked_for == count else []
+    continued = [Continued(question, tuple(probe.tokens)) for probe, question in kept]
+    if not (continued := continued or probes.generate(checkpoint, case.engine, task, count, progress)):
+        raise BadInput(f"{task.name} has fewer than {probes.LEAST_PROBES} items, which is too few for probes")
+    drift: Probes = calibration.record(checkpoint, config, continued, count, task.name, progress)
+    report = EngineReport(
+        name="transformers", device=loading.resolve(config, checkpoint).device, settings=config.model_dump()
+    )
+    return Recording(TaskRun(protocol=task.protocol, score=None, items=[]), report, made, None, drift)
+
+
+def _reference_config(case: Case, checkpoint: Checkpoint, key: Key) -> TransformersConfig:
+    on_device = {
+        name: value for name, value in case.engine.settings.items() if name == "device" and value in ("cpu", "cuda")
+    }
+    reference = Transformers(dtype=key.precision.dtype, quant_algo=key.precision.quant_algo, **on_device)
+    if reference.precision(checkpoint) != key.precision:
+        raise BadInput(
+            f"transformers cannot run {key.precision}, so it cannot score its probes; leave out --probes-only"
+        )
+    return reference.config(checkpoint)
+
+
+def _old_probes(task: LoadedTask, old: Reference | None, progress: Progress) -> list[tuple[Probe, Question]]:
     """The old row's probes, if their prompts are still the same."""
     stored = old.probes if old else []
     if not all(task.has(probe.id) for probe in stored):
@@ -72,21 +129,3 @@ def _median_run(case: Case, checkpoint: Checkpoint, work: Plan, progress: Progre
             engine = Transformers(**case.engine.settings | {"max_batch_size": size})
             runs.append(measure(replace(case, engine=engine), checkpoint, [work], progress, strict=True))
     return sorted(runs, key=lambda run: run.tasks[work.task.name].score or 0)[len(runs) // 2]
-
-
-def _record_probes(
-    case: Case, checkpoint: Checkpoint, task: LoadedTask, old: Reference | None, options: Options, progress: Progress
-) -> Probes | None:
-    before = old.evidence.drift if old and old.evidence else None
-    count = options.probes or (before.asked_for if before else probes.LEAST_PROBES)
-    if isinstance(case.engine, Transformers):
-        return probes.record_trusted(checkpoint, case.engine, task, count, progress)
-    unrounded = None
-    if options.healthy_distance is not None:
-        healthy = (options.healthy_distance, P99_OVER_MEAN * options.healthy_distance, ["given by the user"])
-    elif before is not None:
-        healthy = (fmean(probe.healthy for probe in before.probes), before.healthy_p99, before.healthy_from)
-        unrounded = before.healthy_unrounded
-    else:
-        return None
-    return probes.record_own(checkpoint, case.engine, task, count, healthy, progress, unrounded)

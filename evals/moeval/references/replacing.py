@@ -1,4 +1,4 @@
-"""Judges a new run against the row that it would replace, and writes the row."""
+"""Judges a new recording against the row that it would replace, and writes the row."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,13 +9,13 @@ from filelock import FileLock
 
 from moeval.errors import BadInput, EngineError
 from moeval.references.evidence import Evidence, Probes, Reference, to_columns
-from moeval.references.rows import Key, Source
+from moeval.references.rows import Key
 from moeval.references.store import Store
-from moeval.runs import Run, TaskRun
-from moeval.verdict.judge import incomparable, judge
+from moeval.runs import UNKNOWN, UNSEEN_WEIGHTS, EngineReport, Provenance, Reading, TaskRun
+from moeval.verdict.comparable import incomparable, scored_differently
+from moeval.verdict.judge import judge
 from moeval.verdict.results import CHECKS, Outcome, TaskResult
 
-P99_OVER_MEAN = 10  # about what bfloat16 shows; used only with a healthy distance given by the user
 LARGEST_HEALTHY_DISTANCE = 0.2  # nats; past it, the drift check would pass most faults
 
 
@@ -25,6 +25,7 @@ class Options:
     probes: int | None = None
     healthy_distance: float | None = None
     dry_run: bool = False
+    probes_only: bool = False
 
     def __post_init__(self) -> None:
         if self.healthy_distance is not None and not self.healthy_distance <= LARGEST_HEALTHY_DISTANCE:
@@ -34,15 +35,35 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Refreshed:
-    key: Key
+class Recording:
+    """What would become the row. With no items, it keeps the old row's."""
+
     measured: TaskRun
-    against_old: TaskResult
-    old_accuracy: float | None
-    objection: str | None  # why the row stays as it was, for want of a reason
-    file: Path | None = None  # None until the row is written
+    engine: EngineReport
+    provenance: Provenance
+    probes_read: str | None  # the digest of the probes that the run was to read
     drift: Probes | None = None
     taken_from: str | None = None  # the node id of the case, if a night's run was accepted
+
+    @property
+    def source(self) -> str:
+        return "transformers" if self.engine.name == "transformers" and not self.taken_from else "self-recorded"
+
+
+@dataclass(frozen=True)
+class Refreshed:
+    key: Key
+    new: Recording
+    old: Reference | None
+    against_old: TaskResult
+    objection: str | None  # why the row stays as it was, for want of a reason
+    file: Path | None = None  # None until the row is written
+
+    @property
+    def keeps_probes(self) -> bool:
+        """An engine that adds items to a row of probes, and passes those, has no cause to replace them."""
+        passed = self.against_old.drift and not any(finding.failed for finding in self.against_old.drift)
+        return bool(self.old and not self.old.items and passed)
 
 
 def old_row(store: Store, key: Key) -> Reference | None:
@@ -52,60 +73,70 @@ def old_row(store: Store, key: Key) -> Reference | None:
         return store.find(key, with_evidence=False)
 
 
-def review(key: Key, measured: TaskRun, old: Reference | None, options: Options) -> Refreshed:
-    against_old = _judge(measured, old)
-    findings = filter(None, [against_old.score, against_old.paired, *against_old.drift])
-    failed = against_old.outcome is Outcome.ERROR or any(finding.failed for finding in findings)
-    objection = None
-    if not (options.reason or "").strip():
-        if failed:
-            objection = "it fails against the old row"
-        elif old and (dropped := _dropped(measured, old)) > 0:
-            objection = f"it lacks {dropped} of the old row's items"
-    return Refreshed(key, measured, against_old, old.row.accuracy if old else None, objection)
+def review(key: Key, new: Recording, old: Reference | None, options: Options) -> Refreshed:
+    against_old = _judge(_as_readings_of(old, new), old)
+    objection = None if old is None or (options.reason or "").strip() else _objection(new, old, against_old)
+    return Refreshed(key, new, old, against_old, objection)
 
 
-def write(store: Store, row: Refreshed, run: Run, drift: Probes | None, source: Source, options: Options) -> Refreshed:
-    items = row.measured.items
-    evidence = Evidence(engine=run.engine, provenance=run.provenance, items=to_columns(items), drift=drift)
-    answers = {item.id: item.text for item in items if item.text is not None}
+def write(store: Store, row: Refreshed, options: Options) -> Refreshed:
+    """Reviews again under the lock, since another refresh may have replaced the row meanwhile."""
     try:
         store.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(store.folder / ".refresh.lock"):
-            file = _record(store, row.key, _fields(row, run, source, options.reason), evidence, answers)
+            current = old_row(store, row.key)
+            changed = (current and current.row) != (row.old and row.old.row)
+            row = review(row.key, row.new, current, options)
+            if row.objection:
+                return (
+                    replace(row, objection=f"the row was replaced meanwhile, and {row.objection}") if changed else row
+                )
+            return replace(row, file=_record(store, row, options.reason))
     except OSError as error:
         raise BadInput(f"cannot write in {store.folder}: {error.strerror}") from None
-    return replace(row, file=file, drift=drift)
 
 
-def _record(store: Store, key: Key, fields: dict[str, Any], evidence: Evidence, answers: dict[str, str]) -> Path:
-    """Under the folder's lock, so a temporary file can only be a killed refresh's, and a new file only ours."""
-    for abandoned in store.folder.rglob(f".*.{'[0-9a-f]' * 32}.tmp"):
-        abandoned.unlink()
-    folder = store.folder / "evidence" / key.task
-    before = set(folder.glob("*"))
-    try:
-        return store.record(key, fields, evidence, answers)
-    except BadInput:  # the row was not written
-        for orphan in set(folder.glob("*")) - before:
-            orphan.unlink()
-        raise
+def _objection(new: Recording, old: Reference, against_old: TaskResult) -> str | None:
+    findings = filter(None, [against_old.score, against_old.paired, *against_old.drift])
+    if against_old.outcome is Outcome.ERROR or any(finding.failed for finding in findings):
+        return "it fails against the old row"
+    if items := new.measured.items:
+        held = len(old.items.keys() - {item.id for item in items})
+        if (dropped := held if old.evidence else (old.row.num_samples or 0) - len(items)) > 0:
+            return f"it lacks {dropped} of the old row's items"
+        if old.drift and not against_old.drift and new.probes_read != old.drift.digest:
+            return "it has not read the old row's probes"
+    elif _other_weights(new, old):
+        return "the weights differ from the old row's"
+    return None
 
 
-def _dropped(measured: TaskRun, old: Reference) -> int:
-    if old.evidence is None:
-        return (old.row.num_samples or 0) - len(measured.items)
-    return len(old.evidence.by_id.keys() - {item.id for item in measured.items})
+def _other_weights(new: Recording, old: Reference) -> bool:
+    return old.evidence is not None and old.evidence.provenance.weights not in (new.provenance.weights, UNSEEN_WEIGHTS)
+
+
+def _as_readings_of(old: Reference | None, new: Recording) -> TaskRun:
+    """The run, with readings only if they are of `old`'s probes. New probes of the same tokens serve as such."""
+    wanted = old.drift.digest if old and old.drift else None
+    if new.probes_read == wanted:
+        return new.measured
+    same = new.drift.probes if new.drift and new.drift.digest == wanted else []
+    readings = [
+        Reading(id=p.id, path="prefill", logprobs=p.logprobs, picks=[UNKNOWN] * len(p.tokens), top=p.top) for p in same
+    ]
+    return new.measured.model_copy(update={"readings": readings})
 
 
 def _judge(measured: TaskRun, old: Reference | None) -> TaskResult:
     """Judges on the items that both rows hold. With none in common, the two scores and the old probes remain."""
-    if old is None or old.evidence is None:
-        return judge(measured, old)
-    common = [item for item in measured.items if not incomparable({item.id: item.tokens_hash}, {}, old.evidence)]
+    checks = CHECKS if measured.readings else ("score", "paired")
+    if old is None or not old.items:
+        return judge(measured, old, checks=checks)
+    common = [item for item in measured.items if not incomparable([item], [], old)]
     score = 100 * fmean(item.score for item in common) if common else None
     shared = measured.model_copy(update={"items": common, "score": score})
-    on_shared = judge(shared, old, checks=CHECKS if measured.readings else ("score", "paired"))
+    # Without the old answers, a change of scoring is judged as items lost and gained.
+    on_shared = judge(shared, replace(old, answers={}) if scored_differently(common, old) else old, checks=checks)
     if common or on_shared.outcome is Outcome.ERROR:
         return on_shared
     by_score = judge(measured, replace(old, evidence=None))
@@ -113,19 +144,44 @@ def _judge(measured: TaskRun, old: Reference | None) -> TaskResult:
     return by_score.model_copy(update={"drift": on_shared.drift, "outcome": outcome})
 
 
-def _fields(row: Refreshed, run: Run, source: Source, reason: str | None) -> dict[str, Any]:
-    key = row.key
+def _record(store: Store, row: Refreshed, reason: str | None) -> Path:
+    """Under the folder's lock, so a temporary file can only be a killed refresh's, and a new file only ours."""
+    for abandoned in store.folder.rglob(f".*.{'[0-9a-f]' * 32}.tmp"):
+        abandoned.unlink()
+    folder = store.folder / "evidence" / row.key.task
+    before = set(folder.glob("*"))
+    try:
+        return store.record(row.key, *_contents(row, reason))
+    except BadInput:  # the row was not written
+        for orphan in set(folder.glob("*")) - before:
+            orphan.unlink()
+        raise
+
+
+def _contents(row: Refreshed, reason: str | None) -> tuple[dict[str, Any], Evidence, dict[str, str]]:
+    key, new, old, items = row.key, row.new, row.old, row.new.measured.items
     origin = {
         "format": 1,
-        "source": source,
+        "source": new.source,
         "protocol": key.protocol.model_dump(exclude_defaults=True),
-        "recorded": run.provenance.date[:10],
+        "recorded": new.provenance.date[:10],
         **({"reason": reason} if reason else {}),
     }
-    return {
-        "accuracy": round(row.measured.score or 0, 3),
+    evidence = Evidence(engine=new.engine, provenance=new.provenance, items=to_columns(items), drift=new.drift)
+    answers = {item.id: item.text for item in items if item.text is not None}
+    accuracy, count = round(new.measured.score or 0, 3), len(items) or None
+    if old and not items and not _other_weights(new, old):  # its number stands, and its items if it has any
+        accuracy, count = old.row.accuracy, old.row.num_samples
+        if old.row.moeval and old.row.moeval.citation:
+            origin["citation"] = old.row.moeval.citation
+        if old.evidence and old.items and old.row.moeval:
+            origin["source"], answers = old.row.moeval.source, old.answers
+            evidence = evidence.model_copy(update={"items": old.evidence.items, "engine": old.evidence.engine})
+    fields = {
+        "accuracy": accuracy,
         **key.precision.model_dump(exclude_none=True),
         **({"extra_acc_spec": key.extra_acc_spec} if key.extra_acc_spec else {}),
-        "num_samples": len(row.measured.items),
+        **({"num_samples": count} if count else {}),
         "moeval": origin,
     }
+    return fields, evidence, answers

@@ -133,6 +133,8 @@ def _drift(finding: DriftFinding) -> Iterator[str]:
     )
     if not finding.failed:
         return
+    if finding.among_items:
+        yield "    only among the task's items: the probes alone, as --quick runs them, passed"
     if finding.tail_probes:
         count = len(finding.tail_probes)
         yield (

@@ -1,23 +1,21 @@
 """The drift check: how far log-probabilities moved, against how far healthy implementations move them."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import optimize, stats
 
-from moeval.references.evidence import Probe, Probes
+from moeval import toplists
+from moeval.references.evidence import Distances, Probe, Probes
 from moeval.runs import UNKNOWN, Path, Reading
+from moeval.verdict import bound
+from moeval.verdict.distances import log_odds, rejections, top_changes
 from moeval.verdict.results import DriftFinding, MovedToken, Scale
 
-FLOOR = 1e-4  # nats; below it, a distance is float32 rounding
-LEAST_DOUBT = 1e-3  # added to 1 − p, below which a float32 sum over a large vocabulary cannot be trusted
-ODDS_FLOOR = 0.01  # that rounding, on the scale of odds
+# In nats. Below these, a distance is the rounding of float32, or of a packed list.
+FLOORS: dict[Scale, float] = {"log-probability": 1e-4, "log-odds": 0.01, "top-k": 0.002}
 CONFIDENCE = 0.9999
-POWER = 0.8
 TAIL_MULTIPLE = 30  # of the healthy 99th percentile
 TAIL_FLOOR = 1.0  # nats
 TAIL_PROBES = 2
@@ -26,21 +24,29 @@ PROBE_MULTIPLE = 10  # of the healthy distance
 PROBE_FLOOR = 0.02  # nats a token
 LEAST_COMPARED = 0.75  # of the probes' tokens
 _TOKENS_SHOWN, _CONTEXT_SHOWN = 3, 8
+_Pairs = list[tuple[Probe, Reading]]
 
 
-class _Mean(NamedTuple):
+class _OnScale(NamedTuple):
+    """Mean absolute changes, for each probe that has them."""
+
     scale: Scale
-    distance: float
-    healthy: float
-    ratio: float
-    lower_bound: float
-    margin: float  # the factor past the limit at which a drift is caught four times in five
-    floored: bool
+    probes: list[str]
+    distances: np.ndarray
+    healthy: np.ndarray
 
+    @property
+    def log_ratios(self) -> np.ndarray:
+        return np.log(np.maximum(self.distances, FLOORS[self.scale]) / np.maximum(self.healthy, FLOORS[self.scale]))
 
-def log_odds(logprobs: Any) -> np.ndarray:
-    """A near-certain token's log-probability stays at 0 while its lead over the others shrinks. Its odds move."""
-    return np.asarray(logprobs) - np.log(LEAST_DOUBT - np.expm1(np.minimum(logprobs, 0)))
+    @property
+    def floored(self) -> bool:
+        return bool(max(self.distances.mean(), self.healthy.mean()) < FLOORS[self.scale])
+
+    @property
+    def ruined(self) -> set[str]:
+        limits = np.maximum(PROBE_MULTIPLE * np.maximum(self.healthy, self.healthy.mean()), PROBE_FLOOR)
+        return {probe for probe, beyond in zip(self.probes, self.distances > limits, strict=True) if beyond}
 
 
 def unreadable(stored: Probes, readings: Sequence[Reading], path: Path) -> str | None:
@@ -57,45 +63,51 @@ def unreadable(stored: Probes, readings: Sequence[Reading], path: Path) -> str |
     return None
 
 
-def check_drift(stored: Probes, readings: Sequence[Reading], path: Path, multiple: float) -> DriftFinding:
+def check_drift(
+    stored: Probes, readings: Sequence[Reading], path: Path, multiple: float, quantiser: str | None = None
+) -> DriftFinding:
+    """`quantiser` is the engine's, if it states one."""
     by_id = {reading.id: reading for reading in readings if reading.path == path}
     pairs = [(probe, by_id[probe.id]) for probe in stored.probes]
-    changes = [_changes(*pair, np.asarray) for pair in pairs]
+    p99, usual = stored.healthy_p99, [probe.distances for probe in stored.probes]
     # Rounding the logits is most of a healthy engine's noise, so one that did not round them is held to less.
-    allowed = [probe.unrounded if probe.unrounded and reading.unrounded else probe for probe, reading in pairs]
-    means = [_mean("log-probability", pairs, changes, [distances.healthy for distances in allowed], FLOOR)]
-    healthy_odds = [distances.healthy_odds for distances in allowed if distances.healthy_odds is not None]
-    if len(healthy_odds) == len(pairs):
-        means.append(_mean("log-odds", pairs, [_changes(*pair, log_odds) for pair in pairs], healthy_odds, ODDS_FLOOR))
+    allowed = [probe.unrounded if probe.unrounded and r.unrounded else probe.distances for probe, r in pairs]
+    if stored.quantised and stored.quantised.recipe != quantiser:
+        p99 = stored.quantised.other_recipe_p99
+        allowed = usual = [probe.other_recipe or probe.distances for probe in stored.probes]
+
+    top = _on_top_k(stored, pairs, allowed)
+    scales = [_on_tokens("log-probability", pairs, [floor.healthy for floor in allowed], np.asarray), *top]
+    if None not in (odds := [floor.healthy_odds for floor in allowed]):
+        scales.append(_on_tokens("log-odds", pairs, odds, log_odds))
+    bounds = [(math.exp(bound.lower_bound(scale.log_ratios, CONFIDENCE)), scale) for scale in scales]
     # With both sides under its floor a scale reads 1× and very sure, which says nothing.
-    telling = [candidate for candidate in means if not candidate.floored or candidate.lower_bound > multiple]
-    mean = max(telling or means, key=lambda candidate: candidate.lower_bound)
+    telling = [(low, scale) for low, scale in bounds if not scale.floored or low > multiple]
+    lower_bound, surest = max(telling or bounds, key=lambda pair: pair[0])
 
     # The mean alone misses a fault that ruins one token in hundreds, or that picks wrongly from right values.
-    limit = max(TAIL_MULTIPLE * stored.healthy_p99, TAIL_FLOOR)
-    severities = [np.maximum(change, _rejections(*pair)) for change, pair in zip(changes, pairs, strict=True)]
-    # Probes that move far more than the rest widen the mean's bound, so they are counted here too.
-    typical = fmean(probe.healthy for probe in stored.probes)
-    tail = [
-        probe.id
-        for probe, severity, distance in zip(stored.probes, severities, _distances(pairs, changes), strict=True)
-        if severity.max() > limit or distance > max(PROBE_MULTIPLE * max(probe.healthy, typical), PROBE_FLOOR)
-    ]
+    limit = max(TAIL_MULTIPLE * p99, TAIL_FLOOR)
+    severities = [np.maximum(_changes(p, r, np.asarray), rejections(p, r.picks)) for p, r in pairs]
+    plain = _on_tokens("log-probability", pairs, [floor.healthy for floor in usual], np.asarray)
+    ruined = plain.ruined.union(*(scale.ruined for scale in top))
+    tail = [p.id for p, worst in zip(stored.probes, severities, strict=True) if worst.max() > limit or p.id in ruined]
     tail_failed = len(tail) >= TAIL_PROBES or max(map(np.max, severities)) > LONE_TOKEN_MULTIPLE * limit
 
     worst = sorted(range(len(pairs)), key=lambda index: -severities[index].max())[:_TOKENS_SHOWN]
     return DriftFinding(
-        failed=mean.lower_bound > multiple or tail_failed,
+        failed=lower_bound > multiple or tail_failed,
         path=path,
+        among_items=any(reading.among_items for _, reading in pairs),
         probes=len(pairs),
         unread=sum(len(reading.unread) for _, reading in pairs),
-        scale=mean.scale,
-        distance=mean.distance,
-        healthy=mean.healthy,
-        ratio=mean.ratio,
-        lower_bound=mean.lower_bound,
+        top_k=bool(top),
+        scale=surest.scale,
+        distance=surest.distances.mean(),
+        healthy=surest.healthy.mean(),
+        ratio=math.exp(surest.log_ratios.mean()),
+        lower_bound=lower_bound,
         multiple=multiple,
-        smallest_ratio=multiple * mean.margin,
+        smallest_ratio=multiple * math.exp(bound.margin(surest.log_ratios, CONFIDENCE)),
         tail_limit=limit,
         tail_probes=tail,
         tail_failed=tail_failed,
@@ -109,36 +121,24 @@ def _changes(probe: Probe, reading: Reading, scale: Callable[[Any], np.ndarray])
     return changes
 
 
-def _distances(pairs: list[tuple[Probe, Reading]], changes: list[np.ndarray]) -> np.ndarray:
-    compared = [len(reading.logprobs) - len(reading.unread) for _, reading in pairs]
-    return np.array([change.sum() for change in changes]) / compared
+def _on_tokens(scale: Scale, pairs: _Pairs, healthy: Sequence[Any], convert: Callable[[Any], np.ndarray]) -> _OnScale:
+    distances = [_changes(p, r, convert).sum() / (len(r.logprobs) - len(r.unread)) for p, r in pairs]
+    return _OnScale(scale, [probe.id for probe, _ in pairs], np.array(distances), np.array(healthy))
 
 
-def _mean(
-    scale: Scale, pairs: list[tuple[Probe, Reading]], changes: list[np.ndarray], healthy: list[float], floor: float
-) -> _Mean:
-    distances = _distances(pairs, changes)
-    log_ratios = np.log(np.maximum(distances, floor) / np.maximum(healthy, floor))
-    error = log_ratios.std(ddof=1) / math.sqrt(len(pairs))
-    critical, detectable = _standard_errors(CONFIDENCE, len(pairs) - 1)
-    ratio, lower_bound = math.exp(log_ratios.mean()), math.exp(log_ratios.mean() - critical * error)
-    distance, typical, margin = distances.mean(), fmean(healthy), math.exp(detectable * error)
-    return _Mean(scale, distance, typical, ratio, lower_bound, margin, floored=max(distance, typical) < floor)
-
-
-@functools.cache
-def _standard_errors(confidence: float, freedom: int) -> tuple[float, float]:
-    """How many of them the mean must exceed the limit by, and at how many it does so four times in five."""
-    critical = stats.t.ppf(confidence, freedom)
-    return critical, optimize.brentq(lambda true: stats.nct.sf(critical, freedom, true) - POWER, 0, 2 * critical + 2)
-
-
-def _rejections(probe: Probe, reading: Reading) -> list[float]:
-    """How far below its own token the reference puts each pick. An unlisted pick is at least as far as the last."""
-    return [
-        0.0 if pick in (token, UNKNOWN) or not rivals else gaps[rivals.index(pick) if pick in rivals else -1]
-        for pick, token, rivals, gaps in zip(reading.picks, probe.tokens, probe.rivals, probe.rival_gaps, strict=True)
-    ]
+def _on_top_k(stored: Probes, pairs: _Pairs, allowed: Sequence[Distances]) -> list[_OnScale]:
+    """Empty unless both sides list alternatives, for most of the probes."""
+    ids, distances, healthy = [], [], []
+    for (probe, reading), floor in zip(pairs, allowed, strict=True):
+        if probe.top and reading.top and floor.healthy_top is not None:
+            changes, compared = top_changes(toplists.unpack(probe.top), toplists.unpack(reading.top))
+            if compared[:, 1:].any():
+                ids.append(probe.id)
+                distances.append(changes.sum() / compared.sum())
+                by_rank = stored.top_by_rank[: compared.shape[1]]
+                healthy.append(floor.healthy_top * np.average(by_rank, weights=compared.sum(0)))
+    enough = len(ids) >= max(2, LEAST_COMPARED * len(pairs))
+    return [_OnScale("top-k", ids, np.array(distances), np.array(healthy))] if enough else []
 
 
 def _moved_token(probe: Probe, reading: Reading, position: int) -> MovedToken:

@@ -1,13 +1,14 @@
 """Judges one task's run against its reference."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from statistics import fmean
 from typing import Any
 
-from moeval.references.evidence import Evidence, Reference
+from moeval.references.evidence import Probes, Reference
 from moeval.runs import PATHS, TaskRun
 from moeval.tasks.subsets import split_id
 from moeval.verdict import paired
+from moeval.verdict.comparable import incomparable, scored_differently
 from moeval.verdict.drift import check_drift, unreadable
 from moeval.verdict.results import CHECKS, Change, Check, DriftFinding, Finding, Outcome, TaskResult
 from moeval.verdict.score import check_score, wilson_interval
@@ -15,24 +16,6 @@ from moeval.verdict.score import check_score, wilson_interval
 
 def worst(outcomes: Iterable[Outcome]) -> Outcome:
     return max(outcomes, key=list(Outcome).index)
-
-
-def incomparable(hashes: Mapping[str, str], probe_hashes: Mapping[str, str], evidence: Evidence) -> str | None:
-    """Why prompts with these token hashes cannot be judged against `evidence`, if they cannot."""
-    if unknown := sorted(item for item in hashes if item not in evidence.by_id):
-        return (
-            f"the reference holds {len(evidence.by_id)} items and lacks {len(unknown)} of the {len(hashes)} asked for, "
-            f"such as {unknown[0]}"
-        )
-    differing = [item for item, digest in hashes.items() if not digest.startswith(evidence.by_id[item].digest)]
-    if probe_hashes and evidence.drift:
-        differing += [p.id for p in evidence.drift.probes if not probe_hashes[p.id].startswith(p.digest)]
-    if differing:
-        return (
-            f"{len(set(differing))} prompts have other tokens than the reference's, such as {min(differing)}: "
-            "the data, tokenizer, chat template or lm-eval's wording changed"
-        )
-    return None
 
 
 def judge(
@@ -47,29 +30,40 @@ def judge(
     fields = _measurement(run)
     if reference is None:
         return TaskResult(outcome=Outcome.MEASURED, notes=["there is no reference"], **fields)
-    row, evidence = reference.row, reference.evidence
+    row = reference.row
     fields["reference"] = reference.location
-    if evidence and (reason := incomparable({item.id: item.tokens_hash for item in run.items}, {}, evidence)):
+    if reason := incomparable(run.items, [], reference) or scored_differently(run.items, reference):
         return TaskResult(outcome=Outcome.NOT_COMPARABLE, notes=[reason], **fields)
 
-    if run.score is not None and "score" in checks and not (by_item and evidence and "paired" in checks):
+    if run.score is not None and "score" in checks and not (by_item and reference.items and "paired" in checks):
         fields["score"] = check_score(run.score, len(run.items), _expected(run, reference), row, run.chance)
-    if run.items and evidence and "paired" in checks:
-        fields |= _pair(run, reference, evidence, paired.ALPHA / tasks_in_case, by_item)
-    if evidence and evidence.drift and row.moeval and "drift" in checks:
+    if run.items and reference.items and "paired" in checks:
+        fields |= _pair(run, reference, paired.ALPHA / tasks_in_case, by_item)
+    if (probes := reference.drift) and row.moeval and "drift" in checks:
         paths = [path for path in PATHS if any(reading.path == path for reading in run.readings)] or list(PATHS)
-        if reasons := [reason for path in paths if (reason := unreadable(evidence.drift, run.readings, path))]:
-            return TaskResult(outcome=Outcome.ERROR, notes=reasons, **fields)
-        fields["drift"] = [check_drift(evidence.drift, run.readings, path, row.moeval.drift_multiple) for path in paths]
-        fields["coverage"] = evidence.drift.coverage
+        rounds = [[r for r in run.readings if r.among_items == among] for among in (False, True)]
+        rounds = list(filter(None, rounds)) or [[]]
+        if reasons := [why for path in paths for readings in rounds if (why := unreadable(probes, readings, path))]:
+            return TaskResult(outcome=Outcome.ERROR, notes=list(dict.fromkeys(reasons)), **fields)
+        fields["drift"] = [
+            _gravest([check_drift(probes, each, path, row.moeval.drift_multiple, run.quantiser) for each in rounds])
+            for path in paths
+        ]
+        fields["coverage"] = probes.coverage
 
     findings: list[Finding] = [*filter(None, map(fields.get, ("score", "paired"))), *fields.get("drift", [])]
     outcome = Outcome.of(findings)
-    notes = [*_row_notes(reference), *_drift_notes(fields.get("drift", []))]
+    notes = [*_row_notes(reference), *_drift_notes(fields.get("drift", []), reference.drift, run.quantiser)]
     if outcome is Outcome.MEASURED:
         why = "a model that guesses would pass this reference too" if findings else "the row supports none of them"
         notes.append(f"no check could have failed: {why}")
     return TaskResult(outcome=outcome, notes=notes, **fields)
+
+
+def _gravest(findings: list[DriftFinding]) -> DriftFinding:
+    """The first that failed, which is the one that `--quick` would show; or else the nearest to failing."""
+    nearest = max(findings, key=lambda finding: (len(finding.tail_probes), finding.lower_bound))
+    return next((finding for finding in findings if finding.failed), nearest)
 
 
 def _measurement(run: TaskRun) -> dict[str, Any]:
@@ -87,38 +81,37 @@ def _measurement(run: TaskRun) -> dict[str, Any]:
 
 def _expected(run: TaskRun, reference: Reference) -> float:
     """The reference's score on the run's own items."""
-    if reference.evidence is None:
+    if not reference.items:
         return reference.row.accuracy
-    stored = reference.evidence.by_id
-    return 100 * fmean(stored[item.id].score for item in run.items) + _edit(reference)
+    return 100 * fmean(reference.items[item.id].score for item in run.items) + _edit(reference)
 
 
 def _edit(reference: Reference) -> float:
     """How far the row's number has been moved from its evidence since it was recorded."""
-    if reference.evidence is None:
+    if not (reference.evidence and reference.items):
         return 0.0
     gap = reference.row.accuracy - reference.evidence.score
     return gap if abs(gap) > 0.001 else 0.0
 
 
-def _pair(run: TaskRun, reference: Reference, evidence: Evidence, alpha: float, by_item: bool) -> dict[str, Any]:
+def _pair(run: TaskRun, reference: Reference, alpha: float, by_item: bool) -> dict[str, Any]:
     def upright(score: float) -> float:
         return score if reference.row.higher_is_better else 1 - score
 
-    old = {item.id: upright(evidence.by_id[item.id].score) for item in run.items}
+    old = {item.id: upright(reference.items[item.id].score) for item in run.items}
     finding = paired.check_paired(old, {item.id: upright(item.score) for item in run.items}, alpha, run.chance / 100)
     if by_item:
         finding = finding.model_copy(update={"failed": bool(finding.lost), "could_fail": any(old.values())})
     changes = [
         Change(
             id=item.id,
-            old_score=evidence.by_id[item.id].score,
+            old_score=reference.items[item.id].score,
             new_score=item.score,
             old_text=reference.answers.get(item.id),
             new_text=item.text,
         )
         for item in sorted(run.items, key=lambda item: split_id(item.id))
-        if by_item or item.score != evidence.by_id[item.id].score
+        if by_item or item.score != reference.items[item.id].score
     ]
     return {"paired": finding, "changes": changes}
 
@@ -135,13 +128,25 @@ def _row_notes(reference: Reference) -> list[str]:
         notes.append("the row says `higher_is_better: false`: a lower score passes, and a higher one fails")
     if reference.evidence and not reference.evidence.drift:
         notes.append("the row has no drift probes")
+    if reference.evidence and not reference.items:
+        notes.append("the row holds probes and no items, so answers are not compared one by one")
+        notes += [f"its score is a published number: {origin.citation}"] if origin and origin.citation else []
     if edit := _edit(reference):
         notes.append(f"the row's accuracy has been edited, to {edit:+.2f} points from what its evidence holds")
     return notes
 
 
-def _drift_notes(findings: list[DriftFinding]) -> list[str]:
+def _drift_notes(findings: list[DriftFinding], probes: Probes | None, quantiser: str | None) -> list[str]:
+    if not (findings and probes):
+        return []
     notes = []
+    if lacking := [finding.path for finding in findings if not finding.top_k]:
+        why = "the engine lists none" if any(p.top for p in probes.probes) else "a refresh would add them to the row"
+        notes.append(f"top-k alternatives were not compared in {' and '.join(lacking)}: {why}")
+    if quantised := probes.quantised:
+        notes.append(f"quantising moves the reference by {quantised.cost:.4f} nats a token ({quantised.recipe})")
+        if quantised.recipe != quantiser:
+            notes.append("the engine may quantise otherwise, so the noise floor includes the spread between quantisers")
     if len(findings) == 1:
         [missing] = set(PATHS) - {findings[0].path}
         notes.append(f"drift was not checked in {missing}: the engine gives no log-probabilities there")

@@ -13,7 +13,7 @@ from moeval.schema import Frozen, refuse_newer_format
 
 Check = Literal["score", "paired", "drift"]
 CHECKS: tuple[Check, ...] = ("score", "paired", "drift")
-Scale = Literal["log-probability", "log-odds"]
+Scale = Literal["log-probability", "log-odds", "top-k"]
 Interval = tuple[float, float]
 
 
@@ -69,7 +69,9 @@ class MovedToken(Frozen):
 
 class DriftFinding(Finding):
     path: Path
+    among_items: bool = False  # whether these figures are from the task's batches, or from the probes alone
     probes: int
+    top_k: bool = False  # whether the likeliest tokens were compared too
     unread: int = 0  # tokens whose log-probability the engine did not reveal
     scale: Scale = "log-probability"  # of the figures below: the one on which the drift is surer
     distance: float
@@ -112,7 +114,7 @@ class TaskResult(Frozen):
 
 
 class Result(Frozen):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2  # 2 adds optional fields, and the top-k scale
     model: str
     precision: Precision
     engine: EngineReport | None  # None when the case was refused before it ran
@@ -126,7 +128,7 @@ class Result(Frozen):
     @model_validator(mode="before")
     @classmethod
     def _known_format(cls, data: Any) -> Any:
-        return refuse_newer_format(data, 1)
+        return refuse_newer_format(data, 2)
 
     @property
     def exit_status(self) -> int:

@@ -1,13 +1,19 @@
+import math
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
 
+from moestack.loading.model import load_model
+from moestack.runtime.runner import Runner
 from moeval import Score, Stack, Task, canary, gate
 from moeval.case import Case
+from moeval.errors import NotFinite
 from moeval.models import Checkpoint, Model
 
 CANARY = Model(name="canary")
+QUICK = Case(CANARY, Stack(), (Task("canary_choice"),), references=canary.REFERENCES, checks=("drift",))
 PLAIN = Score(tuple(range(5, 45)), (7, 8, 9, 10))
 
 
@@ -52,7 +58,31 @@ def test_a_setups_change_to_the_head_reaches_both_kinds_of_logits(monkeypatch):
     assert [(reply.tokens, reply.unrounded) for reply in replies] == [((11,) * 4, False), ((11,) * 4, True)]
 
 
+@pytest.mark.parametrize(("factor", "outcome"), [(0.5, "REGRESSION"), (math.nan, NotFinite)])
+def test_probes_pass_through_the_stacks_own_head(factor, outcome, monkeypatch):
+    def spoil(*arguments):
+        model = load_model(*arguments)
+        model.lm_head.register_forward_hook(lambda _, __, logits: logits * factor)
+        return model
+
+    monkeypatch.setattr("moestack.runtime.runner.load_model", spoil)
+    with pytest.raises(outcome) if outcome is NotFinite else nullcontext():
+        assert gate.check(QUICK).outcome == outcome
+
+
+def test_shuffling_the_logits_that_lie_over_a_nat_below_the_best_is_caught(monkeypatch):
+    def shuffled(runner, *arguments):
+        values = logits(runner, *arguments).clone()
+        for row in values:
+            low = torch.where(row < row.max() - 1)[0]
+            row[low] = row[low.roll(1)]
+        return values
+
+    logits = Runner.logits
+    monkeypatch.setattr(Runner, "logits", shuffled)
+    assert [(f.failed, f.scale) for f in gate.check(QUICK).tasks["canary_choice"].drift] == [(True, "top-k")] * 2
+
+
 def test_a_fault_smaller_than_the_logits_rounding_is_caught():
-    case = Case(CANARY, Stack(), (Task("canary_choice"),), references=canary.REFERENCES, checks=("drift",))
-    judged = gate.check(replace(case, fault="window_short=1")).tasks["canary_choice"]
+    judged = gate.check(replace(QUICK, fault="window_short=1")).tasks["canary_choice"]
     assert [finding.failed for finding in judged.drift] == [True, True]

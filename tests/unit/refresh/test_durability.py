@@ -3,6 +3,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+from dataclasses import replace
 
 import pytest
 
@@ -11,8 +12,9 @@ from moeval.precision import Precision
 from moeval.references import replacing
 from moeval.references.rows import Key
 from moeval.references.store import Store
-from moeval.runs import EngineReport, Item, Provenance, Run, TaskRun
+from moeval.runs import EngineReport, Item, Provenance, TaskRun
 from moeval.tasks.spec import Protocol
+from unit.verdict import builders
 
 FORK = multiprocessing.get_context("fork")
 PROTOCOL, PRECISION = Protocol(num_fewshot=5), Precision(dtype="bfloat16")
@@ -23,20 +25,18 @@ def key(model):
     return Key(task="gsm8k", model=model, precision=PRECISION, checkpoint_dtype="bfloat16", protocol=PROTOCOL)
 
 
-def record(store, model, right):
+def reviewed(store, model, right, count=100, reason="to test writing"):
     same = {"prompt_hash": "p", "tokens_hash": "t" * 8, "metrics": {}, "finish_reason": "stop", "text": str(right)}
-    items = [Item(id=f"gsm8k/{row}", score=row < right, **same) for row in range(100)]
-    measured = TaskRun(protocol=PROTOCOL, score=right, items=items)
-    run = Run(
-        model=model,
-        precision=PRECISION,
-        engine=EngineReport(name="transformers", device="cpu"),
-        provenance=Provenance(date="2026-01-01", commit=None, weights="w", versions={}),
-        seconds=1,
-        tasks={"gsm8k": measured},
-    )
-    options = replacing.Options()
-    replacing.write(store, replacing.review(key(model), measured, None, options), run, None, "transformers", options)
+    items = [Item(id=f"gsm8k/{row}", score=row < right, **same) for row in range(count)]
+    measured = TaskRun(protocol=PROTOCOL, score=100 * right / count, items=items)
+    made = Provenance(date="2026-01-01", commit=None, weights="w", versions={})
+    new = replacing.Recording(measured, EngineReport(name="transformers", device="cpu"), made, None)
+    options = replacing.Options(reason)
+    return replacing.review(key(model), new, replacing.old_row(store, key(model)), options), options
+
+
+def record(store, model, right):
+    replacing.write(store, *reviewed(store, model, right))
 
 
 def accuracy(store, model):
@@ -60,6 +60,23 @@ def store(tmp_path):
     record(made, "bystander", 30)
     record(made, "model", 40)
     return made
+
+
+@pytest.mark.parametrize(("right", "count", "objection"), [(20, 20, "it lacks 80 of"), (10, 100, "it fails against")])
+def test_a_slower_refresh_is_judged_against_the_row_that_was_written_meanwhile(store, right, count, objection):
+    slower, options = reviewed(store, "new model", right, count, reason=None)
+    assert slower.objection is None
+    record(store, "new model", 60)
+    before, refused = files(store), replacing.write(store, slower, options)
+    assert refused.objection.startswith(f"the row was replaced meanwhile, and {objection}")
+    assert (refused.file, files(store)) == (None, before)
+
+
+def test_a_slower_refresh_does_not_replace_probes_that_it_never_read(store):
+    slower, options = reviewed(store, "model", 40, reason=None)
+    replacing.write(store, replace(slower, new=replace(slower.new, drift=builders.probes())), options)
+    assert "it has not read the old row's probes" in replacing.write(store, slower, options).objection
+    assert store.find(key("model")).probes
 
 
 def test_sixteen_refreshes_at_once_lose_no_row(store):

@@ -104,7 +104,8 @@ def test_a_passing_case_is_taken_into_its_suites_own_folder_with_the_given_dista
     taken = refresh("--from", "results", "--reason", "fewer", "--healthy-distance", "0.05").output
     assert "taken from test_suite.py::TestCanary::test_narrow" in taken
     assert "recorded in own/canary_choice.yaml" in taken
-    assert {(probe.healthy, probe.healthy_odds) for probe in probes()} == {(0.05, None)}
+    assert {probe.healthy for probe in probes()} == {0.05}
+    assert all(probe.top and probe.healthy_odds and probe.healthy_top > 0.05 for probe in probes())
     with pytest.raises(BadInput, match=r"at most 0\.2 nats"):
         refresh("--from", "results", "--healthy-distance", "5")
 

@@ -1,43 +1,131 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from moeval import Stack, Task, gate
+from moeval import Stack, Task, Transformers, gate
 from moeval.case import Case
+from moeval.engines.trusted import loading
 from moeval.engines.trusted.tracing import Trace
+from moeval.errors import BadInput
 from moeval.models import Model
-from moeval.references import from_night, probes
+from moeval.references import probes, self_recorded
 from moeval.references.evidence import Distances, Evidence
-from moeval.report import text
 from moeval.report.progress import silent
+from moeval.yamlfile import read_yaml
 from unit.verdict import builders
 
 ROW = ("canary", "--task", "canary_choice", "--samples", "4")
+QUICK = Case(Model(name="canary"), Stack(), (Task("canary_choice"),), checks=("drift",))
+FULL = Case(Model(name="canary"), Stack(), (Task("canary_choice", samples=4),))
+FP8 = "FP8_BLOCK_SCALES"
+
+
+def evidence(repository):
+    [file] = repository.glob("references/evidence/*/*[0-9a-f].json")
+    return Evidence.model_validate_json(file.read_bytes())
 
 
 def recorded(repository):
-    [file] = repository.glob("references/evidence/*/*[0-9a-f].json")
-    return Evidence.model_validate_json(file.read_bytes()).drift
+    return evidence(repository).drift
 
 
-def test_a_spare_prompt_becomes_a_probe_if_it_reaches_a_new_expert_and_the_rest_are_named(monkeypatch):
+def judged(case, **changes):
+    return gate.check(replace(case, **changes)).tasks["canary_choice"]
+
+
+def test_a_spare_prompt_becomes_a_probe_if_it_reaches_a_new_expert(monkeypatch):
     def trace(_, prompts, *__):
-        return [Trace([], [], [], [], experts={(0, expert) for expert in prompt}) for prompt in prompts]
+        return [Trace([], experts={(0, expert) for expert in prompt}) for prompt in prompts]
 
     monkeypatch.setattr(probes.tracing, "trace", trace)
     monkeypatch.setattr(probes.tracing, "all_experts", lambda _: {(0, expert) for expert in range(4)})
     first, *spares = (SimpleNamespace(requests=[SimpleNamespace(prompt=p)]) for p in [(0,), (0,), (0, 2), (2,)])
-    traced, coverage = probes._trace_for_coverage(SimpleNamespace(max_length=99), [first], spares, "", silent)
-    assert [question for question, _ in traced] == [first, spares[1]]
-    assert text.coverage(coverage) == "reach 2 of 4 (layer, expert) pairs; never (0, 1), (0, 3)"
+    assert [probe.question for probe in probes._for_coverage(None, [first], spares, "", silent)] == [first, spares[1]]
 
 
-def test_where_float32_does_not_fit_refresh_says_so_and_uses_the_checkpoints_precision(
-    repository, refresh, monkeypatch
-):
-    monkeypatch.setattr(probes, "psutil", SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=2**24)))
-    assert "float32 does not fit" in refresh(*ROW, "--set", "device=cpu").output
-    assert (recorded(repository).dtype, recorded(repository).healthy_unrounded) == ("bfloat16", None)
+def test_a_model_that_does_not_fit_gets_probes_alone_in_float32(repository, refresh, monkeypatch):
+    refresh(*ROW)
+    fitting = recorded(repository)
+    (repository / "references/canary_choice.yaml").unlink()
+    next(repository.glob("references/evidence/*/*.json")).unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(loading, "free_memory", lambda _: 2**22)
+        patch.delattr(Transformers, "open")
+        with pytest.warns(UserWarning, match="does not fit"):
+            output = refresh(*ROW).output
+    assert "new row, probes alone" in output
+    streamed = recorded(repository)
+    assert (streamed.dtype, streamed.digest, streamed.coverage) == ("float32", fitting.digest, fitting.coverage)
+    assert np.allclose(*([probe.logprobs for probe in each.probes] for each in (streamed, fitting)), rtol=0, atol=1e-5)
+    healthy = judged(FULL)
+    assert (healthy.outcome, healthy.items, healthy.paired, healthy.score.could_fail) == ("PASS", 4, None, False)
+    assert any("holds probes and no items" in note for note in healthy.notes)
+    assert judged(FULL, fault="shared_lost").outcome == "REGRESSION"
+    assert judged(FULL, checks=("score", "paired")).outcome == "MEASURED"
+
+
+def test_probes_take_their_tokens_from_any_engine_and_keep_the_rows_number_and_later_its_items(repository, refresh):
+    file = repository / "references/canary_choice.yaml"
+    file.write_text("canary:\n  - accuracy: 80\n")
+    assert refresh(*ROW, "--probes-only", "--engine", "stack").exit_code == 0
+    [row], first = read_yaml(file)["canary"], recorded(repository)
+    assert (row["accuracy"], row["moeval"]["source"], first.dtype) == (80, "transformers", "float32")
+    assert judged(FULL).score.reference == 80
+
+    assert refresh(*ROW, "--engine", "stack").exit_code == 0
+    with_items = evidence(repository)
+    assert (with_items.drift, len(with_items.by_id)) == (first, 4)
+    assert refresh(*ROW, "--probes-only", "--engine", "server").exit_code == 0  # no server is asked
+    assert (evidence(repository).items, recorded(repository)) == (with_items.items, first)
+    with pytest.raises(BadInput, match=r"transformers cannot run bfloat16 \+ FP8"):
+        refresh(*ROW, "--probes-only", "--engine", "server", "--set", "kv_cache_quant_algo=FP8")
+
+
+def test_probes_alone_of_other_weights_need_a_reason_and_drop_the_items(repository, refresh, monkeypatch):
+    refresh(*ROW)
+    monkeypatch.setattr("moeval.models.Checkpoint.fingerprint", lambda _: "other")
+    assert "the weights differ from the old row's" in refresh(*ROW, "--probes-only").output
+    assert refresh(*ROW, "--probes-only", "--reason", "new weights").exit_code == 0
+    assert evidence(repository).items == {}
+
+
+def test_an_unwritable_folder_is_noticed_before_anything_runs(repository, refresh, monkeypatch):
+    (repository / "references/evidence").write_text("a file, where a folder is needed")
+    monkeypatch.delattr(Transformers, "open")
+    with pytest.raises(BadInput, match="cannot write"):
+        refresh(*ROW)
+
+
+def test_an_fp8_rows_reference_has_the_quantised_weights_and_its_floor_only_the_engines_rounding(repository, refresh):
+    exact = ("--set", "dtype=float32", "--set", f"quant_algo={FP8}", "--probes-only")
+    assert "quantising moves them by" in refresh(*ROW, *exact).output
+    stored = recorded(repository)
+    own, other = (
+        np.mean([floor(p).healthy_top for p in stored.probes]) for floor in (lambda p: p, lambda p: p.other_recipe)
+    )
+    assert stored.quantised.cost > 0
+    assert other > 1.5 * own
+
+    stack = Stack(dtype="float32", quant_algo=FP8)
+    known = judged(QUICK, engine=stack)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("moeval.engines.stack.BLOCK_FP8_OF_EXPERTS", None)
+        unknown = judged(QUICK, engine=stack)
+    said = [any("spread between quantisers" in note for note in result.notes) for result in (known, unknown)]
+    assert (known.outcome, unknown.outcome, said) == ("PASS", "PASS", [False, True])
+    assert unknown.drift[0].ratio < known.drift[0].ratio
+
+
+@pytest.mark.parametrize("floor", [(), ("--healthy-distance", "0.004")])
+def test_a_self_recorded_row_gets_every_rule(repository, refresh, floor):
+    if not floor:
+        refresh(*ROW)
+    assert refresh(*ROW, "--engine", "stack", *floor).exit_code == 0
+    assert all(probe.top and probe.healthy_odds and probe.healthy_top for probe in recorded(repository).probes)
+    assert judged(QUICK).outcome == "PASS"
+    assert [finding.tail_failed for finding in judged(QUICK, fault="wrong_pick=2").drift] == [False, True]
 
 
 def test_a_self_recorded_row_keeps_the_distance_for_unrounded_logits(repository, refresh):
@@ -45,13 +133,13 @@ def test_a_self_recorded_row_keeps_the_distance_for_unrounded_logits(repository,
     before = recorded(repository).healthy_unrounded
     refresh(*ROW, "--engine", "stack")
     assert recorded(repository).healthy_unrounded == pytest.approx(before)
-    result = gate.check(Case(Model(name="canary"), Stack(), (Task("canary_choice"),), checks=("drift",)))
-    assert result.outcome == "PASS"
-    assert result.tasks["canary_choice"].drift[0].healthy == pytest.approx(before)
+    assert judged(QUICK).outcome == "PASS"
 
 
 @pytest.mark.parametrize(("unrounded", "given", "kept"), [(True, None, 0.001), (True, 0.05, 0.05), (False, None, None)])
 def test_a_row_taken_from_a_night_asks_for_unrounded_logits_only_if_the_night_had_them(unrounded, given, kept):
-    probe = builders.probes().probes[0].model_copy(update={"unrounded": Distances(healthy=0.001)})
-    reading = builders.readings(builders.moved())[0].model_copy(update={"unrounded": unrounded})
-    assert from_night._as_read(probe, [reading], given).unrounded == (kept and Distances(healthy=kept))
+    before = builders.probes()
+    finer = [probe.model_copy(update={"unrounded": Distances(healthy=0.001)}) for probe in before.probes]
+    readings = [reading.model_copy(update={"unrounded": unrounded}) for reading in builders.readings(builders.moved())]
+    after = self_recorded.reread(before.model_copy(update={"probes": finer}), readings, "bfloat16", given)
+    assert after.healthy_unrounded == (kept and pytest.approx(kept))

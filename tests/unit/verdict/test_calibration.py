@@ -1,9 +1,10 @@
 """Each check raises false alarms no more often than it claims, and has the power that it claims."""
 
+import numpy as np
 import pytest
 from scipy import stats
 
-from moeval.verdict import drift, paired
+from moeval.verdict import bound, drift, paired
 from unit.verdict import simulations as simulate
 
 COUNT, TRIALS, THETA = 1319, 200_000, 4.841129
@@ -54,5 +55,12 @@ def test_drift_false_alarms_at_the_limit(monkeypatch):
     assert simulate.drift_alarms(1.5, 0.3, 1000) == pytest.approx(0.1, abs=0.03)
 
 
+@pytest.mark.parametrize("probes", [32, 65])
+def test_capping_leaves_the_bounds_false_alarm_rate_as_stated(probes):
+    samples, confidence = np.random.default_rng(0).standard_normal((40_000, probes)), 0.995
+    alarms = bound._best_capped(samples, bound._critical(confidence, probes)) > 0
+    assert alarms.mean() == pytest.approx(1 - confidence, abs=0.001)
+
+
 def test_drift_power_at_the_stated_ratio():
-    assert simulate.drift_alarms(simulate.stated_ratio(0.3), 0.3, 2000) == pytest.approx(drift.POWER, abs=0.02)
+    assert simulate.drift_alarms(simulate.stated_ratio(0.3), 0.3, 2000) == pytest.approx(bound.POWER, abs=0.02)

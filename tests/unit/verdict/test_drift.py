@@ -1,5 +1,8 @@
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from scipy import stats
 
 from moeval.references.evidence import Distances
@@ -7,17 +10,35 @@ from moeval.runs import UNKNOWN
 from moeval.verdict.drift import CONFIDENCE, check_drift
 from unit.verdict.builders import FAR_RIVAL, HEALTHY, LOGPROB, PICK, RIVAL, moved, probes, readings
 
-STORED = probes()
+STORED, SHORT = probes(), probes(length=1)
 
 
 def check(changes, stored=STORED, multiple=1.5, **how):
     return check_drift(stored, readings(changes, ["decode"], **how), "decode", multiple)
 
 
-def test_the_bound_is_scipys_t_bound_on_log_ratios():
-    ratios = np.random.default_rng(0).lognormal(0.5, 0.4, (32, 1))
+def test_the_bound_is_close_to_scipys_t_bound_on_normal_log_ratios():
+    ratios = np.exp(0.5 + 0.4 * stats.norm.ppf(np.arange(0.5, 32) / 32))[:, None]
     bound = stats.ttest_1samp(np.log(ratios[:, 0]), 0, alternative="greater").confidence_interval(CONFIDENCE).low
-    assert check(moved() * ratios).lower_bound == pytest.approx(np.exp(bound))
+    assert check(moved() * ratios).lower_bound == pytest.approx(np.exp(bound), rel=0.01)
+
+
+@pytest.mark.parametrize(("usual", "worsened"), [(1.7, 0), (1.7, 3), (1.7, 16), (1, 16)])
+def test_probes_that_are_worse_than_the_rest_do_not_rescue_them(usual, worsened):
+    changes = moved(usual)
+    changes[:worsened] = 9 * HEALTHY
+    assert check(changes).lower_bound > 1.5
+
+
+LOG_RATIOS = arrays(float, 32, elements=st.floats(-1, 2.2), fill=st.floats(0, 1))
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@given(LOG_RATIOS, arrays(float, 32, elements=st.floats(0, 3), fill=st.just(0.0)))
+def test_enlarging_any_probes_error_never_turns_a_failure_into_a_pass(log_ratios, rises):
+    before, after = (check(moved(length=1) * np.exp(x)[:, None], SHORT) for x in (log_ratios, log_ratios + rises))
+    assert after.lower_bound >= before.lower_bound * (1 - 1e-6)
+    assert after.failed >= before.failed
 
 
 def test_it_fails_past_the_multiple_whichever_way_values_move():
@@ -46,11 +67,11 @@ def test_two_probes_with_a_ruined_token_fail_though_the_mean_does_not(p99, limit
 
 
 @pytest.mark.parametrize("count", [2, 5, 12])
-def test_a_few_probes_that_are_wrong_throughout_fail_though_they_widen_the_bound(count):
+def test_a_few_probes_that_are_wrong_throughout_fail_by_the_tail_rule(count):
     changes = moved()
     changes[:count] *= 30
     finding = check(changes)
-    assert (finding.failed, len(finding.tail_probes), finding.lower_bound < 1.5) == (True, count, True)
+    assert (finding.failed, finding.tail_failed, len(finding.tail_probes)) == (True, True, count)
     assert changes.max() < finding.tail_limit
 
 
@@ -73,6 +94,15 @@ def test_a_pick_that_the_reference_rejects_is_drift_even_with_right_values(pick,
     picks = np.full((32, 64), PICK)
     picks[:2, 10] = pick
     assert check(moved(), picks=picks).failed is failed
+
+
+@pytest.mark.parametrize(("probability", "failed"), [(0.6, False), (0.99, True)])
+def test_without_alternatives_a_pick_is_rejected_by_the_probability_that_the_token_leaves(probability, failed):
+    bare = {"rivals": [], "rival_gaps": [], "logprobs": [np.log(probability)] * 64}
+    stored = STORED.model_copy(update={"probes": [probe.model_copy(update=bare) for probe in STORED.probes]})
+    picks = np.full((32, 64), PICK)
+    picks[:2, 10] = 12345
+    assert check(np.full((32, 64), LOGPROB - np.log(probability)), stored, picks=picks).failed is failed
 
 
 def test_unread_tokens_neither_count_as_change_nor_dilute_it():

@@ -1,5 +1,7 @@
 """No broken or incomplete run may come out as PASS."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,18 +11,20 @@ from moeval.errors import BadInput
 from moeval.precision import Precision
 from moeval.runs import TaskRun
 from moeval.schema import parse
-from moeval.verdict.judge import incomparable, judge, worst
+from moeval.verdict.comparable import incomparable
+from moeval.verdict.judge import judge, worst
 from moeval.verdict.results import Outcome, Result
-from unit.verdict.builders import bare, items, moved, probes, readings, recorded, right, task_run
+from unit.verdict.builders import bare, evidence, items, moved, probes, readings, recorded, right, task_run
 
 SCORES = right(160, 200)
 FULL = recorded(SCORES, probes())
 HEALTHY = readings(moved())
+NO_TOP_K = "top-k alternatives were not compared in prefill and decode: a refresh would add them to the row"
 
 
 def test_a_healthy_run_passes_every_check():
     result = judge(task_run(items(SCORES), HEALTHY), FULL)
-    assert (result.outcome, result.notes) == (Outcome.PASS, [])
+    assert (result.outcome, result.notes) == (Outcome.PASS, [NO_TOP_K])
     assert [finding.could_fail for finding in (result.score, result.paired, *result.drift)] == [True] * 4
 
 
@@ -60,7 +64,7 @@ def test_what_a_pass_did_not_cover_is_said():
     one_ruined = moved()
     one_ruined[4] = 2
     result = judge(task_run(items(SCORES), readings(one_ruined, ["decode"])), FULL)
-    assert ["not checked in prefill" in result.notes[0], "task/4 is ruined" in result.notes[1]] == [True, True]
+    assert ["not checked in prefill" in result.notes[1], "task/4 is ruined" in result.notes[2]] == [True, True]
 
 
 @pytest.mark.parametrize(
@@ -101,8 +105,33 @@ def test_other_items_or_prompts_are_not_comparable():
     changed = [items(SCORES)[0].model_copy(update={"tokens_hash": "f" * 64}), *items(SCORES)[1:]]
     for chosen in (changed, items([*SCORES, 1.0])):
         assert judge(task_run(chosen, HEALTHY), FULL).outcome is Outcome.NOT_COMPARABLE
-    hashes = {item.id: item.tokens_hash for item in changed[:32]}
-    assert "task/0" in incomparable({}, hashes, FULL.evidence)
+    assert "task/0" in incomparable([], changed[:32], FULL)
+
+
+def test_an_edited_answer_key_is_not_comparable():
+    marked = [item.model_copy(update={"gold_hash": "abcdef"}) for item in items(SCORES)]
+    edited = [*marked[:-1], marked[-1].model_copy(update={"gold_hash": "123456", "score": 1.0})]
+    reference = replace(FULL, evidence=evidence(marked, probes()))
+    assert judge(task_run(marked, HEALTHY), reference).outcome is Outcome.PASS
+    result = judge(task_run(edited, HEALTHY), reference)
+    assert (result.outcome, "task/199: the answer key changed" in result.notes[0]) == (Outcome.NOT_COMPARABLE, True)
+
+
+def test_a_row_without_gold_digests_still_notices_an_answer_that_is_marked_otherwise():
+    reference = replace(FULL, answers={item.id: "42" for item in items(SCORES)})
+    runs = [[item.model_copy(update={"text": "42"}) for item in items(scores)] for scores in (SCORES, right(200, 200))]
+    assert [judge(task_run(run, HEALTHY), reference).outcome for run in runs] == [Outcome.PASS, Outcome.NOT_COMPARABLE]
+
+
+@pytest.mark.parametrize("failing_among_items", [False, True])
+def test_probes_fail_if_they_fail_alone_or_among_the_items(failing_among_items):
+    both = [
+        reading.model_copy(update={"among_items": among})
+        for among in (False, True)
+        for reading in readings(moved(2 if among == failing_among_items else 1))
+    ]
+    result = judge(task_run(items(SCORES), both), FULL)
+    assert [(finding.failed, finding.among_items) for finding in result.drift] == [(True, failing_among_items)] * 2
 
 
 def test_named_items_fail_on_one_loss():

@@ -7,9 +7,9 @@ canary:
       source: transformers
       protocol:
         num_fewshot: 5
-      recorded: '2026-12-26'
-      evidence: evidence/canary_choice/canary-bfloat16-3b448f1a.json
-      sha256: 3b448f1a97438fdfbeb412fcc73e8b6c1927ba577f0acd8053fbfbd631509991
+      recorded: '2026-12-29'
+      evidence: evidence/canary_choice/canary-bfloat16-812361d6.json
+      sha256: 812361d6ea4e244d93e132332a65da3078a2ac8ff81b759cc90d30583d0a5cec
   - accuracy: 81.152
     dtype: bfloat16
     quant_algo: FP8_BLOCK_SCALES
@@ -19,9 +19,9 @@ canary:
       source: transformers
       protocol:
         num_fewshot: 5
-      recorded: '2026-12-26'
-      evidence: evidence/canary_choice/canary-bfloat16-1906c149.json
-      sha256: 1906c149371a6362cdf7c26b521140608ee156339d3054358d752049a145857c
+      recorded: '2026-12-29'
+      evidence: evidence/canary_choice/canary-bfloat16-7376c87e.json
+      sha256: 7376c87ef8cbe9edd107dc11ef5e1df206172f93ba156d146253767f0ae42a46
   - accuracy: 81.152
     dtype: float32
     num_samples: 2048
@@ -30,6 +30,6 @@ canary:
       source: transformers
       protocol:
         num_fewshot: 5
-      recorded: '2026-12-25'
-      evidence: evidence/canary_choice/canary-float32-494e5482.json
-      sha256: 494e54825f8f17005f2a887beed786aa54e837c1cc7ead755f96abd5cb075e1f
+      recorded: '2026-12-29'
+      evidence: evidence/canary_choice/canary-float32-1df1677c.json
+      sha256: 1df1677c27ae0f479779ff44311fc32dbd5977858d759cf834361f1783dcd516

@@ -2,14 +2,15 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache
 
-from moeval.engines.protocol import Tokens
+from moeval.engines.protocol import Reply, Score, Tokens
 from moeval.engines.trusted import widening
 
 # Given a row of the batch and its next-token log-probabilities, returns the token to feed, or None to end the row.
@@ -18,17 +19,31 @@ Step = Callable[[int, torch.Tensor], int | None]
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+@contextmanager
+def kernels_for(tokens: torch.Tensor) -> Iterator[None]:
+    with widening.for_prefill(tokens), sdpa_kernel(_ATTENTION_KERNELS):
+        yield
+
+
 def _call(model: Any, tokens: torch.Tensor, cache: Any, **inputs: Any) -> torch.Tensor:
     # transformers renamed this argument within the versions that we support.
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    with widening.for_prefill(tokens), sdpa_kernel(_ATTENTION_KERNELS):
+    with kernels_for(tokens):
         return model(input_ids=tokens, use_cache=cache is not None, **{name: cache}, **inputs).logits
 
 
-def keep_logits_unrounded(model: Any) -> None:
-    head = model.get_output_embeddings()
-    weight, bias = head.weight.float(), None if head.bias is None else head.bias.float()
-    head.forward = lambda hidden: torch.nn.functional.linear(hidden.float(), weight, bias)
+def likeliest(logprobs: torch.Tensor, count: int) -> list[dict[int, float]]:
+    if not count:
+        return []
+    values, tokens = logprobs.topk(min(count, logprobs.shape[1]))
+    return [dict(zip(*row, strict=True)) for row in zip(tokens.tolist(), values.tolist(), strict=True)]
+
+
+def reply_to(request: Score, logprobs: torch.Tensor) -> Reply:
+    """`logprobs` is [the request's tokens, vocabulary]."""
+    scored = logprobs[range(len(request.tokens)), list(request.tokens)]
+    picks = logprobs.argmax(-1)
+    return Reply(tuple(picks.tolist()), tuple(scored.tolist()), top=tuple(likeliest(logprobs, request.top)))
 
 
 def prefix_cache(model: Any, prefix: Tokens) -> Any:
@@ -53,11 +68,11 @@ def score(model: Any, rows: Sequence[Tokens], counts: Sequence[int], prefix: Any
     return logits[0].float().log_softmax(-1).split(list(counts))
 
 
-def decode(model: Any, prompts: Sequence[Tokens], step: Step) -> None:
+def decode(model: Any, device: torch.device, prompts: Sequence[Tokens], step: Step) -> None:
     """Feed every prompt, then one token at a time to the rows that `step` keeps going."""
     width = max(map(len, prompts))
-    tokens = torch.tensor([row[:1] * (width - len(row)) + row for row in prompts], device=model.device)
-    mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in prompts], device=model.device)
+    tokens = torch.tensor([row[:1] * (width - len(row)) + row for row in prompts], device=device)
+    mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in prompts], device=device)
     positions = (mask.cumsum(1) - 1).clamp_min(0)
     cache = DynamicCache(config=model.config)
     live = list(range(len(prompts)))
@@ -69,8 +84,8 @@ def decode(model: Any, prompts: Sequence[Tokens], step: Step) -> None:
         if not kept:
             return
         if len(kept) < len(live):
-            cache.batch_select_indices(torch.tensor(kept, device=model.device))
+            cache.batch_select_indices(torch.tensor(kept, device=device))
         live = [live[place] for place in kept]
-        tokens = torch.tensor([[chosen[place]] for place in kept], device=model.device)
+        tokens = torch.tensor([[chosen[place]] for place in kept], device=device)
         mask = torch.nn.functional.pad(mask[kept], (0, 1), value=1)
         positions = positions[kept, -1:] + 1

@@ -1,47 +1,56 @@
-"""FP8 block scaling of the routed experts, simulated by rounding values and multiplying in float32."""
+"""FP8 block scaling, simulated by rounding values and multiplying in float32."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch.nn import functional
 
 BLOCK = 128
 LARGEST = 448.0  # of float8_e4m3fn
 
 
-def _rounded(values: torch.Tensor, rows: int) -> torch.Tensor:
+def rounded(values: torch.Tensor, rows: int, *, power_of_two: bool = False) -> torch.Tensor:
     """A matrix after each block of `rows` × 128 has been scaled to FP8's range, rounded and scaled back."""
     height, width = values.shape
     padded = functional.pad(values.float(), (0, -width % BLOCK, 0, -height % rows))
-    blocks = padded.view(-1, rows, padded.shape[1] // BLOCK, BLOCK)
+    blocks = padded.reshape(-1, rows, padded.shape[1] // BLOCK, BLOCK)
     scale = blocks.abs().amax((1, 3), keepdim=True).clamp_min(1e-12) / LARGEST
-    return ((blocks / scale).to(torch.float8_e4m3fn).float() * scale).view_as(padded)[:height, :width]
+    scale = scale.log2().ceil().exp2() if power_of_two else scale
+    return ((blocks / scale).to(torch.float8_e4m3fn).float() * scale).reshape(padded.shape)[:height, :width]
+
+
+def decoded(weight: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    rows, columns = (torch.arange(side, device=weight.device) // BLOCK for side in weight.shape[-2:])
+    return weight.float() * scales[..., rows[:, None], columns]
+
+
+def rounded_expert(experts: Any, name: str, matrix: torch.Tensor, *, power_of_two: bool = False) -> torch.Tensor:
+    """`matrix` is one expert's, as [outputs, inputs]. Gate and up are apart in a checkpoint, so no block spans both."""
+    parts, each = 2 if name == "gate_up_proj" else 1, partial(rounded, rows=BLOCK, power_of_two=power_of_two)
+    if experts.is_concatenated:
+        return torch.cat([each(part) for part in matrix.chunk(parts)])
+    return torch.stack([each(matrix[part::parts]) for part in range(parts)], 1).flatten(0, 1)
+
+
+def matrices(experts: Any, name: str) -> torch.Tensor:
+    """A view as [experts, outputs, inputs]."""
+    return getattr(experts, name).mT if experts.is_transposed else getattr(experts, name)
 
 
 def _forward(
     experts: Any, round_weights: bool, hidden: torch.Tensor, chosen: torch.Tensor, routing: torch.Tensor
 ) -> torch.Tensor:
-    def weight(stacked: torch.Tensor, expert: int, parts: int) -> torch.Tensor:
-        matrix = stacked[expert].T if experts.is_transposed else stacked[expert]
-        if not round_weights:
-            return matrix.float()
-        # Gate and up are separate matrices in a checkpoint, so no block spans both.
-        if experts.is_concatenated:
-            return torch.cat([_rounded(part, BLOCK) for part in matrix.chunk(parts)])
-        return torch.stack([_rounded(matrix[part::parts], BLOCK) for part in range(parts)], 1).flatten(0, 1)
-
-    def project(inputs: torch.Tensor, name: str, expert: int, parts: int) -> torch.Tensor:
+    def project(inputs: torch.Tensor, name: str, expert: int) -> torch.Tensor:
         bias = getattr(experts, f"{name}_bias")[expert].float() if experts.has_bias else None
-        return functional.linear(_rounded(inputs, 1), weight(getattr(experts, name), expert, parts), bias)
+        weight = matrices(experts, name)[expert]
+        weight = rounded_expert(experts, name, weight) if round_weights else weight.float()
+        return functional.linear(rounded(inputs, 1), weight, bias).to(hidden.dtype)
 
     total = torch.zeros_like(hidden, dtype=torch.float32)
     for expert in chosen.unique().tolist():
         tokens, slots = torch.where(chosen == expert)
-        activated = experts._apply_gate(project(hidden[tokens], "gate_up_proj", expert, 2).to(hidden.dtype))
-        output = project(activated, "down_proj", expert, 1).to(hidden.dtype)
+        output = project(experts._apply_gate(project(hidden[tokens], "gate_up_proj", expert)), "down_proj", expert)
         total[tokens] += output.float() * routing[tokens, slots, None]
     return total.to(hidden.dtype)
 
@@ -51,12 +60,8 @@ def simulate(experts: Any, *, round_weights: bool) -> None:
     experts.forward = partial(_forward, experts, round_weights)
 
 
-def scaled_back(files: list[Path], dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    """An FP8 checkpoint's tensors, with each block multiplied by its scale."""
-    state = {name: tensor for file in files for name, tensor in load_file(file).items()}
-    for name in [name for name, tensor in state.items() if tensor.dtype == torch.float8_e4m3fn]:
-        if (scales := state.pop(f"{name}_scale_inv", None)) is None:
-            raise ValueError(f"it lacks the scales of {name}")
-        rows, columns = (torch.arange(side) // BLOCK for side in state[name].shape[-2:])
-        state[name] = (state[name].float() * scales[..., rows[:, None], columns]).to(dtype)
-    return state
+def round_inputs(projection: torch.nn.Module) -> None:
+    def hook(_: Any, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        return rounded(inputs[0].flatten(0, -2), 1).to(inputs[0].dtype).reshape(inputs[0].shape)
+
+    projection.register_forward_pre_hook(hook)

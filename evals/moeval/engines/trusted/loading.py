@@ -1,17 +1,23 @@
 """Loads a checkpoint with transformers alone, with every implementation named."""
 
 import copy
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import psutil
 import torch
 import transformers
 
 from moeval.engines.specs import TransformersConfig
 from moeval.engines.trusted import fp8
+from moeval.engines.trusted.inventory import Inventory
+from moeval.engines.trusted.tensors import Tensors
 from moeval.errors import BadInput, Unavailable, first_line
 from moeval.models import Checkpoint
+
+_WEIGHTS_SHARE = 0.85  # of the free memory
 
 
 def experts_modules(model: Any) -> list[Any]:
@@ -30,37 +36,50 @@ def resolve(config: TransformersConfig, checkpoint: Checkpoint) -> TransformersC
     return config.model_copy(update={"device": device, "attn_implementation": attention})
 
 
+def free_memory(config: TransformersConfig) -> int:
+    if config.device != "cuda":
+        return psutil.virtual_memory().available
+    gc.collect()  # an engine that has just closed may still hold its weights
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
+
+
+def fits(checkpoint: Checkpoint, config: TransformersConfig) -> bool:
+    """Whether the whole model can be on the device, with room for a batch."""
+    needed = Tensors(checkpoint).values * getattr(torch, config.dtype).itemsize
+    return needed < _WEIGHTS_SHARE * free_memory(resolve(config, checkpoint))
+
+
 def load(checkpoint: Checkpoint, config: TransformersConfig) -> Any:
-    checkpoint.weight_files()
+    tensors = Inventory(checkpoint, config).tensors
     transformers.logging.disable_progress_bar()
     try:
-        model, loading = _from_pretrained(checkpoint, getattr(torch, config.dtype))(
+        model = _from_pretrained(checkpoint, tensors, getattr(torch, config.dtype))(
             dtype=getattr(torch, config.dtype),
             device_map=config.device,
             experts_implementation=config.experts_implementation,
             attn_implementation=config.attn_implementation,
             use_safetensors=True,
             trust_remote_code=False,
-            output_loading_info=True,
         )
     except torch.OutOfMemoryError:
         raise
     except (OSError, ValueError, RuntimeError) as error:
         raise BadInput(f"cannot load {checkpoint.folder}: {first_line(error)}") from None
-    if missing := sorted(loading["missing_keys"]):
-        raise BadInput(f"the checkpoint in {checkpoint.folder} lacks {missing[0]}")
     if config.quant_algo:
         for experts in experts_modules(model):
             fp8.simulate(experts, round_weights=checkpoint.quant_algo is None)
     return model.eval()
 
 
-def _from_pretrained(checkpoint: Checkpoint, dtype: torch.dtype) -> Callable[..., Any]:
+def _from_pretrained(checkpoint: Checkpoint, tensors: Tensors, dtype: torch.dtype) -> Callable[..., Any]:
     if checkpoint.quant_algo is None:
         return partial(transformers.AutoModelForCausalLM.from_pretrained, checkpoint.folder)
     # transformers infers the block size from the count of scales, which is wrong where 128 does not divide a width.
     config = copy.deepcopy(checkpoint.config)
-    del config.quantization_config
+    for level in (config, config.get_text_config()):
+        vars(level).pop("quantization_config", None)
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    state = fp8.scaled_back(checkpoint.weight_files(), dtype)
+    unread = tensors.unread(dict.fromkeys(tensors.names, ...), torch.device("cpu"))
+    state = {name: tensor[...].to(dtype) if name in tensors.in_fp8 else tensor[...] for name, tensor in unread.items()}
     return partial(model_class.from_pretrained, None, config=config, state_dict=state)

@@ -12,7 +12,7 @@ from moeval.engines.specs import TransformersConfig
 from moeval.engines.stopping import Stop
 from moeval.engines.trusted import batching, forward, loading
 from moeval.models import Checkpoint
-from moeval.runs import EngineReport
+from moeval.runs import BLOCK_FP8_OF_EXPERTS, EngineReport
 
 TOKENS_PER_ROW = 256  # a scoring batch holds max_batch_size times this; a decoding batch, four times more
 
@@ -23,6 +23,7 @@ class TrustedSession:
         self.config = loading.resolve(config, checkpoint)
         self.requested = requested
         self.model = loading.load(checkpoint, self.config)
+        self.quantiser = BLOCK_FP8_OF_EXPERTS
         self.max_length = checkpoint.config.get_text_config().max_position_embeddings
 
     def report(self) -> EngineReport:
@@ -64,15 +65,14 @@ class TrustedSession:
                 counts = [len(requests[index].tokens) for index in batch]
                 scored = forward.score(self.model, [rows[index] for index in batch], counts, cache)
                 for leader, logprobs in zip(batch, scored, strict=True):
-                    picks = tuple(logprobs.argmax(-1).tolist())
                     for index in sharers[leader]:
-                        tokens = list(requests[index].tokens)
-                        deliver(index, Reply(picks, tuple(logprobs[range(len(tokens)), tokens].tolist())))
+                        deliver(index, forward.reply_to(requests[index], logprobs))
 
     def _decode(self, batch: dict[int, Request], deliver: Callable[[int, Reply], None]) -> None:
         indices, requests = list(batch), list(batch.values())
         picks: list[list[int]] = [[] for _ in batch]
         values: list[list[float]] = [[] for _ in batch]
+        lists: list[list[dict[int, float]]] = [[] for _ in batch]
         stops = {
             request.stop: Stop(self.checkpoint.tokenizer, self.checkpoint.end_tokens, request.stop)
             for request in requests
@@ -86,6 +86,7 @@ class TrustedSession:
             values[row].append(float(logprobs[token]))
             reason: Any
             if isinstance(request, Score):
+                lists[row] += forward.likeliest(logprobs[None], request.top)
                 reason = "scored" if len(picked) == len(request.tokens) else None
             elif not request.ignore_eos and stops[request.stop](picked):
                 reason = "stop"
@@ -93,10 +94,10 @@ class TrustedSession:
                 reason = "length" if len(picked) == request.max_tokens else None
             if reason is None:
                 return token
-            deliver(indices[row], Reply(tuple(picked), tuple(values[row]), reason))
+            deliver(indices[row], Reply(tuple(picked), tuple(values[row]), reason, top=tuple(lists[row])))
             return None
 
-        forward.decode(self.model, [request.prompt for request in requests], step)
+        forward.decode(self.model, self.model.device, [request.prompt for request in requests], step)
 
 
 @contextmanager

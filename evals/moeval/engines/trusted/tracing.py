@@ -1,4 +1,4 @@
-"""Greedy continuations with what a probe stores: log-probabilities, runners-up and the experts reached."""
+"""Greedy continuations, with the experts that they reach."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -8,21 +8,18 @@ from typing import Any
 
 import torch
 
-from moeval.engines.protocol import Advance, Tokens
-from moeval.engines.trusted import forward
+from moeval.engines.protocol import Tokens
+from moeval.engines.trusted import batching, forward
 from moeval.engines.trusted.loading import experts_modules
-from moeval.engines.trusted.session import TrustedSession
-
-RIVALS = 3
+from moeval.engines.trusted.session import TOKENS_PER_ROW, TrustedSession
+from moeval.engines.trusted.streaming import StreamedModel
+from moeval.report.progress import Progress, counter
 
 
 @dataclass
 class Trace:
     tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    rivals: list[list[int]] = field(default_factory=list)
-    rival_gaps: list[list[float]] = field(default_factory=list)
-    experts: set[tuple[int, int]] = field(default_factory=set)  # (MoE layer, expert), at the scored positions
+    experts: set[tuple[int, int]] = field(default_factory=set)  # (MoE layer, expert), at the generated positions
 
 
 def all_experts(session: TrustedSession) -> set[tuple[int, int]]:
@@ -31,30 +28,40 @@ def all_experts(session: TrustedSession) -> set[tuple[int, int]]:
 
 
 @torch.inference_mode()
-def trace(session: TrustedSession, prompts: Sequence[Tokens], count: int, advance: Advance) -> list[Trace]:
-    traces = [Trace() for _ in prompts]
-    for batch in session.decoding_batches({index: len(prompt) for index, prompt in enumerate(prompts)}):
-        _trace_batch(session.model, [prompts[index] for index in batch], [traces[index] for index in batch], count)
+def trace(
+    session: TrustedSession, prompts: Sequence[Tokens], count: int, stage: str, progress: Progress
+) -> list[Trace]:
+    def note_routing(rows: list[Trace], layer: int, _: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+        chosen = inputs[1].view(len(rows), -1, inputs[1].shape[-1])[:, -1]
+        for row, experts in zip(rows, chosen.tolist(), strict=True):
+            row.experts.update((layer, expert) for expert in experts)
+
+    traces, model, advance = [Trace() for _ in prompts], session.model, counter(progress, stage, len(prompts))
+    for batch in session.decoding_batches(dict(enumerate(map(len, prompts)))):
+        rows = [traces[index] for index in batch]
+        with ExitStack() as hooks:
+            for layer, module in enumerate(experts_modules(model)):
+                hooks.enter_context(module.register_forward_pre_hook(partial(note_routing, rows, layer)))
+            forward.decode(model, model.device, [prompts[index] for index in batch], partial(_greedy, rows, count))
         advance(len(batch))
     return traces
 
 
-def _trace_batch(model: Any, prompts: list[Tokens], traces: list[Trace], count: int) -> None:
-    def note_routing(layer: int, _: Any, inputs: tuple[torch.Tensor, ...]) -> None:
-        chosen = inputs[1].view(len(prompts), -1, inputs[1].shape[-1])[:, -1]
-        for row, experts in zip(traces, chosen.tolist(), strict=True):
-            row.experts.update((layer, expert) for expert in experts)
+def trace_streamed(
+    streamed: StreamedModel, prompts: Sequence[Tokens], count: int, stage: str, progress: Progress
+) -> list[Trace]:
+    """Reads the checkpoint once for each token, and holds every layer's KV cache. It leaves the experts out."""
+    traces, works = [Trace() for _ in prompts], []
+    rows = streamed.config.max_batch_size
+    for batch in batching.by_length(dict(enumerate(map(len, prompts))), rows, rows * TOKENS_PER_ROW):
+        step = partial(_greedy, [traces[index] for index in batch], count)
+        works.append(partial(forward.decode, streamed.model, streamed.device, [prompts[i] for i in batch], step))
+    with forward.kernels_for(torch.empty(1, 1)):  # the batches leave their own choices of kernel out of order
+        streamed.run(works, counter(progress, stage, count * len(streamed.skeleton.layers)))
+    return traces
 
-    def step(index: int, logprobs: torch.Tensor) -> int | None:
-        values, tokens = (part.tolist() for part in logprobs.topk(1 + RIVALS))
-        row = traces[index]
-        row.tokens.append(tokens[0])
-        row.logprobs.append(values[0])
-        row.rivals.append(tokens[1:])
-        row.rival_gaps.append([values[0] - value for value in values[1:]])
-        return tokens[0] if len(row.tokens) < count else None
 
-    with ExitStack() as hooks:
-        for layer, module in enumerate(experts_modules(model)):
-            hooks.enter_context(module.register_forward_pre_hook(partial(note_routing, layer)))
-        forward.decode(model, prompts, step)
+def _greedy(rows: list[Trace], count: int, index: int, logprobs: torch.Tensor) -> int | None:
+    tokens = rows[index].tokens
+    tokens.append(int(logprobs.argmax()))
+    return tokens[-1] if len(tokens) < count else None

@@ -1,0 +1,61 @@
+"""How far an engine's log-probabilities lie from a probe's, token by token."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moeval import toplists
+from moeval.references.evidence import Probe
+from moeval.runs import UNKNOWN
+from moeval.toplists import TopLists
+
+LEAST_DOUBT = 1e-3  # added to 1 − p, below which a float32 sum over a large vocabulary cannot be trusted
+
+
+class TopChanges(NamedTuple):
+    """[positions, ranks]."""
+
+    changes: np.ndarray
+    compared: np.ndarray
+
+
+def log_odds(logprobs: Any) -> np.ndarray:
+    """A near-certain token's log-probability stays at 0 while its lead over the others shrinks. Its odds move."""
+    return np.asarray(logprobs) - np.log(LEAST_DOUBT - np.expm1(np.minimum(logprobs, 0)))
+
+
+def top_changes(reference: TopLists, measured: TopLists) -> TopChanges:
+    """A token that only one side lists has moved at least as far as the other side's edge."""
+    ranks = min(reference.tokens.shape[1], measured.tokens.shape[1], toplists.COMPARED)
+    same = (reference.tokens[:, :, None] == measured.tokens[:, None, :]) & (reference.tokens >= 0)[:, :, None]
+    found = (same * measured.logprobs[:, None, :]).sum(2)
+    fallen = np.maximum(reference.logprobs - _edge(measured), 0)
+    changes = np.where(same.any(2), np.abs(found - reference.logprobs), fallen)[:, :ranks]
+    intruders = (measured.tokens >= 0) & ~same.any(1)
+    changes += (intruders * np.maximum(measured.logprobs - _edge(reference), 0))[:, :ranks]
+    compared = (reference.tokens[:, :ranks] >= 0) & measured.listed[:, :ranks]
+    return TopChanges(changes * compared, compared)
+
+
+def _edge(lists: TopLists) -> np.ndarray:
+    """The most that a token which is not named can have, [positions, 1]."""
+    lowest = np.where(lists.listed, lists.logprobs, 0).min(1, keepdims=True)
+    return np.where(lists.tokens == toplists.UNIDENTIFIED, lists.logprobs, lowest).max(1, keepdims=True)
+
+
+def rejections(probe: Probe, picks: Sequence[int]) -> np.ndarray:
+    """How far below its likeliest token the reference puts each pick, at least."""
+    chosen, forced = np.array(picks), np.array(probe.logprobs)
+    # Whatever else is known, another token has at most the probability that the probe's own leaves.
+    gaps = np.maximum(log_odds(forced), 0)
+    if probe.top:
+        top = toplists.unpack(probe.top)
+        named = top.tokens == chosen[:, None]
+        at_most = np.where(named.any(1), (named * top.logprobs).sum(1), _edge(top)[:, 0])
+        gaps = np.where(top.listed[:, 0], top.logprobs[:, 0] - at_most, gaps)
+    for position, (rivals, below) in enumerate(zip(probe.rivals, probe.rival_gaps, strict=True)):
+        if rivals:
+            listed = picks[position] in rivals
+            gaps[position] = below[rivals.index(picks[position])] if listed else max(below[-1], gaps[position])
+    return np.where((chosen == probe.tokens) | (chosen == UNKNOWN), 0, gaps)
