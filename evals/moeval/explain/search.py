@@ -14,6 +14,7 @@ from moeval.explain.departure import Departure
 from moeval.explain.locate import locate
 from moeval.explain.reduce import smallest_failing
 from moeval.explain.settings import Differences
+from moeval.references.lookup import choose_keys
 from moeval.references.store import Store
 from moeval.report import commands
 from moeval.report.progress import Progress, silent
@@ -69,13 +70,14 @@ def explain(case: Case, progress: Progress = silent) -> Explanation:
     with warnings.catch_warnings(action="ignore", category=Dormant):  # switching a trigger off is the point
         culprits = () if fails(()) else smallest_failing(list(differences.values), fails)
     smallest, failure = variant(culprits) or replace(case, tasks=(task,)), failures[culprits]
-    plan = gate.plan(smallest, loaded, Store(case.references).find(gate.key_of(smallest, checkpoint, loaded)), progress)
+    as_judged, keys, _ = choose_keys(smallest, checkpoint, {task.name: gate.key_of(smallest, checkpoint, loaded)})
+    plan = gate.plan(as_judged, loaded, Store(case.references).find(keys[task.name]), progress)
     return Explanation(
         failure=first.summary,
         runs=runs,
         differences=differences.values,
         culprits={key: differences.values[key] for key in culprits},
-        departure=locate(smallest, checkpoint, plan, failure.suspects, failure.decode, progress),
+        departure=locate(as_judged, checkpoint, plan, failure.suspects, failure.decode, progress),
         command=commands.command("check", smallest),
     )
 

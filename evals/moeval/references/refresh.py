@@ -102,12 +102,11 @@ def _reference_config(case: Case, checkpoint: Checkpoint, key: Key) -> Transform
     on_device = {
         name: value for name, value in case.engine.settings.items() if name == "device" and value in ("cpu", "cuda")
     }
-    reference = Transformers(dtype=key.precision.dtype, quant_algo=key.precision.quant_algo, **on_device)
-    if reference.precision(checkpoint) != key.precision:
+    if (reference := Transformers.matching(key.precision, checkpoint)) is None:
         raise BadInput(
             f"transformers cannot run {key.precision}, so it cannot score its probes; leave out --probes-only"
         )
-    return reference.config(checkpoint)
+    return reference.with_defaults(on_device).config(checkpoint)
 
 
 def _old_probes(task: LoadedTask, old: Reference | None, progress: Progress) -> list[tuple[Probe, Question]]:

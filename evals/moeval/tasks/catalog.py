@@ -15,7 +15,7 @@ from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from moeval.canary import tasks as canary_tasks
-from moeval.errors import BadInput, Unreachable, first_line, suggestion
+from moeval.errors import BadInput, Unreachable, first_line, is_disk_fault, suggestion
 from moeval.tasks import data as local
 from moeval.tasks.spec import Task
 
@@ -76,6 +76,8 @@ def _build(config: dict[str, Any], read: Callable[[], local.Splits] | None) -> A
     try:
         return ConfigurableTask(config=config)
     except OSError as error:
+        if is_disk_fault(error):
+            raise BadInput(f"cannot store data set {config['dataset_path']!r}: {error.strerror}") from None
         raise Unreachable(
             f"the hub did not serve data set {config['dataset_path']!r} ({type(error).__name__}); "
             "give a local copy with --data, --moeval-data or MOEVAL_DATA"
@@ -93,5 +95,5 @@ def _from_index(task: Task) -> dict[str, Any]:
     try:
         return dict(sorted(index.load(task.name)["tasks"].items()))
     except OSError as error:
-        kind = BadInput if task.include_path else Unreachable
+        kind = BadInput if task.include_path or is_disk_fault(error) else Unreachable
         raise kind(f"task {task.name!r}: cannot load its data: {first_line(error)}") from None

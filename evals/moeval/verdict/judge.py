@@ -128,6 +128,8 @@ def _row_notes(reference: Reference) -> list[str]:
         notes.append("the row says `higher_is_better: false`: a lower score passes, and a higher one fails")
     if reference.evidence and not reference.evidence.drift:
         notes.append("the row has no drift probes")
+    if origin and origin.source == "transformers" and reference.drift and reference.drift.dtype != "float32":
+        notes.append(f"its probes are in {reference.drift.dtype}, which makes the noise floor too low; refresh the row")
     if reference.evidence and not reference.items:
         notes.append("the row holds probes and no items, so answers are not compared one by one")
         notes += [f"its score is a published number: {origin.citation}"] if origin and origin.citation else []
