@@ -276,4 +276,4 @@ def test_a_timeout_entry_is_in_minutes_and_ends_the_child(project):
     project.write("waives.txt", "test_suite.py TIMEOUT (0.05)\n")
     assert project.pytest("--moeval-waives=waives.txt --moeval-no-reference", in_process=False).status == 1
     test = project.junit()["test_it"]
-    assert (test["moeval.status"], "0.05 minutes" in test["moeval.cause"]) == ("ERROR", True)
+    assert (test["moeval.status"], "0.05 min" in test["moeval.cause"]) == ("ERROR", True)
