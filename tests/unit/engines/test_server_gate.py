@@ -58,8 +58,9 @@ def test_noise_of_the_healthy_size_passes_though_tokens_differ(references, serve
     assert 0.3 < finding.ratio < 1.5
 
 
-def test_a_fault_in_decode_alone_fails_that_path_alone(references, serve):
-    result = gate.check(case(serve("vllm", decode_noise=0.15), references, SHORT))
+@pytest.mark.parametrize("dialect", ["vllm", "sglang"])
+def test_a_fault_in_decode_alone_fails_that_path_alone(references, serve, dialect):
+    result = gate.check(case(serve(dialect, decode_noise=0.15), references, SHORT))
     assert result.exit_status == 1
     assert {f.path: f.failed for f in result.tasks[SHORT.name].drift} == {"prefill": False, "decode": True}
 
@@ -74,6 +75,17 @@ def test_a_fault_in_decode_fails_though_its_text_shortens_the_list(references, s
 
     result = gate.check(case(serve("llama", tamper=garble_the_sixth_token), references, SHORT, checks=("drift",)))
     assert result.exit_status == 1
+
+
+def test_a_server_that_lists_one_token_does_not_pass_with_other_picks(references, serve):
+    """Each wrong pick comes with the value that the right one should have had."""
+
+    def pick_another(body, reply):
+        for entry in (reply.get("choices", [{}])[0].get("logprobs") or {"content": []})["content"][1:2]:
+            entry["id"] = entry["top_logprobs"][0]["id"] = entry["id"] ^ 1
+
+    engine = serve("llama", most_listed=1, tamper=pick_another)
+    assert gate.check(case(engine, references, SHORT, checks=("drift",))).outcome is not Outcome.PASS
 
 
 def test_too_few_compared_tokens_is_an_error(references, serve):

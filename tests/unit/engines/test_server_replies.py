@@ -26,14 +26,6 @@ def after_probing(tamper):
     return lambda body, reply: tamper(reply) if len(body["prompt"]) >= len(PROMPT) else None
 
 
-@pytest.fixture
-def pauses(monkeypatch):
-    """The waits between retries, which are then skipped."""
-    asked, pause = [], transport.Transport._pause
-    monkeypatch.setattr(transport.Transport, "_pause", lambda *arguments: asked.append(pause(*arguments)) or 0)
-    return asked
-
-
 @pytest.mark.parametrize("dialect", ["vllm", "sglang"])
 def test_echo_scores_a_letter_outside_the_list_exactly(dialect):
     tokens = [RANKED[0], RANKED[100]]
@@ -162,6 +154,11 @@ def drop_last_two(reply):
         (GENERATE, lambda reply: reply["usage"].update(prompt_tokens=30), "counted 30 tokens in a prompt of 40"),
         (GENERATE, lambda reply: reply["usage"].update(completion_tokens=1), "after 1 of 3 tokens"),
         (GENERATE, lambda reply: (400, {}, {"error": "exceed_context_size_error"}), "400.*exceed_context"),
+        (GENERATE, lambda reply: reply["usage"].update(completion_tokens=4), "4 tokens where max_tokens was 3"),
+        (GENERATE, lambda reply: (200, {}, {"error": {"message": "the engine died"}}), "an error.*the engine died"),
+        (GENERATE, lambda reply: (200, {}, {"object": "error", "message": "the engine died"}), "the engine died"),
+        (GENERATE, lambda reply: (200, {}, b"upstream timed out"), "upstream timed out"),
+        (GENERATE, lambda reply: reply.update(error="the engine died"), "the engine died"),
         (GENERATE, lambda reply: (307, {"Location": "/elsewhere"}, {}), "307"),
         (Generate(PROMPT, 40, ("Question:",)), empty(40), "no text for 40"),
         (Generate(PROMPT, 3, ("Question:",)), empty(3, "length"), "no text for 3"),
@@ -201,18 +198,22 @@ def test_busy_failing_and_dropped_replies_are_retried(pauses):
 
 
 @pytest.mark.parametrize(
-    ("headers", "message", "tries"),
+    ("retry_after", "waits"),
     [
-        ({}, "500.*tried 3 times", 3),
-        ({"Retry-After": "86400"}, "asks for a wait", 1),
-        ({"Retry-After": "Fri, 31 Dec 2999 23:59:59 GMT"}, "asks for a wait", 1),
+        ("0", [0.5, 1]),
+        ("86400", [120, 120]),
+        ("9" * 400, [120, 120]),
+        ("Fri, 31 Dec 2999 23:59:59 GMT", [120, 120]),
+        ("Fri, 31 Dec 99999 23:59:59 GMT", [0.5, 1]),
     ],
+    ids=lambda value: str(value)[:20],
 )
-def test_retries_are_bounded(pauses, headers, message, tries):
-    fake = Fake(tamper=after_probing(lambda reply: (500, headers, {})))
-    with pytest.raises(EngineError, match=message):
+def test_retries_and_their_waits_are_bounded(pauses, retry_after, waits):
+    fake = Fake(tamper=after_probing(lambda reply: (500, {"Retry-After": retry_after}, {})))
+    with pytest.raises(EngineError, match=r"500.*tried 3 times"):
         ask(fake, GENERATE, retries=2)
-    assert sum(body["prompt"] == list(PROMPT) for body in fake.bodies) == tries
+    assert sum(body["prompt"] == list(PROMPT) for body in fake.bodies) == 3
+    assert pauses[:2] == waits
 
 
 def test_a_server_that_hangs_is_an_error():

@@ -10,6 +10,7 @@ from moeval import Engine, EngineReport, Generate, Reply, canary
 
 TOKENIZER = Tokenizer.from_file(str(canary.CHECKPOINT / "tokenizer.json"))
 END = TOKENIZER.token_to_id("<eos>")
+ENDS = (END,)
 LETTERS = [TOKENIZER.encode(f" {letter}", add_special_tokens=False).ids[0] for letter in "ABCD"]
 ASCII = [token for token in range(TOKENIZER.get_vocab_size()) if TOKENIZER.decode([token]).isascii()]
 

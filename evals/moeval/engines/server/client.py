@@ -1,95 +1,68 @@
-"""Greedy completions of token ids, from a server whose abilities are found by trying them."""
+"""Greedy completions of token ids, in a server's dialect. A reply must account for every token."""
 
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from dataclasses import replace
 
-from pydantic import BaseModel, ValidationError
-
-from moeval.engines.server.config import ServerConfig, redact
-from moeval.engines.server.replies import Completion, Models, Names
+from moeval.engines.protocol import Generate
+from moeval.engines.server.dialects.protocol import Completion, Dialect, Query
 from moeval.engines.server.transport import Refused, Transport
-from moeval.errors import BadInput, EngineError, suggestion
+from moeval.errors import EngineError
 
-M = TypeVar("M", bound=BaseModel)
-
-# A field that is left out takes the server's default, which may come from the checkpoint's generation_config.json.
-_GREEDY = {"temperature": 0, "top_p": 1, "n": 1, "seed": 0, "presence_penalty": 0, "frequency_penalty": 0}
-# Beyond OpenAI's fields. Each is sent if the server accepts it; trtllm-serve refuses those that it does not know.
-_EXTENSIONS = {
-    "top_k": 1,
-    "min_p": 0,
-    "repetition_penalty": 1,
-    "repeat_penalty": 1,
-    "skip_special_tokens": False,
-    "return_tokens_as_token_ids": True,
-}
-_SHORTER_LISTS = (5, 1)
+_FEW_STOPS = 4  # OpenAI's limit, and vLLM's
 
 
 class Client:
-    def __init__(self, transport: Transport, config: ServerConfig, tokenizer: Any) -> None:
+    def __init__(self, transport: Transport, dialect: Dialect, end_tokens: frozenset[int]) -> None:
         self.transport = transport
-        self.config = config
-        self.names = Names(tokenizer)
-        self.fields: dict[str, Any] = _GREEDY | {"stream": False, "echo": False}
-        self.top_logprobs = 0
-        self.echoes = False
+        self.dialect = dialect
+        self.names = dialect.names
+        self.end_tokens = end_tokens
+        self.top_logprobs = 0  # the longest list that the server gives at a generated position
+        self.scoring = ""  # how it scores a prompt, if it does
+        self.top_scored = 0  # the longest list that it gives there
+        self.declined: dict[str, str] = {}  # by optional feature, what the server said to it
+        self.most_stops: int | None = None
         self.completions = 0
 
-    async def probe(self, model: str) -> None:
-        """Status 200 does not show that a field was honoured, so the lists that come back are counted."""
-        self.fields["model"] = self.config.model or await self._served_name(model)
-        prompt = self.names.tokenizer.encode("1, 2, 3, 4, 5")
-        try:
-            await self.complete(prompt, 1)
-        except Refused as error:
-            raise EngineError(f"the server does not complete a prompt of token ids: {error}") from None
-        for field, value in _EXTENSIONS.items():
-            if await self._attempt(prompt, **{field: value}):
-                self.fields[field] = value
-        for count in (self.config.top_logprobs, *(n for n in _SHORTER_LISTS if n < self.config.top_logprobs)):
-            if (reply := await self._attempt(prompt, logprobs=count)) and (steps := self.names.steps(reply)):
-                self.top_logprobs = count if len(steps[0].listed) > 1 else 1
-                break
-        if self.top_logprobs and (reply := await self._attempt(prompt, logprobs=1, echo=True)):
-            self.echoes = len(self.names.steps(reply)) >= len(prompt)
-
-    async def complete(self, prompt: Sequence[int], max_tokens: int, **fields: Any) -> Completion:
-        body: dict[str, Any] = {"stop": []} | self.fields | self.config.extra_body | fields
-        content = await self.transport.call("/v1/completions", body | {"prompt": prompt, "max_tokens": max_tokens})
-        completion = self._parse(Completion, content)
+    async def complete(self, query: Query, *, retry_failures: bool = True) -> Completion:
+        content = await self.transport.call(self.dialect.path, self.dialect.body(query), retry_failures=retry_failures)
+        completion = self.dialect.read(content, query)
         self.completions += 1
-        usage = completion.usage
-        if usage.prompt_tokens != len(prompt):
+        length, count = len(query.prompt), completion.completion_tokens
+        if completion.prompt_tokens != length:
             raise EngineError(
-                f"the server counted {usage.prompt_tokens} tokens in a prompt of {len(prompt)}: "
+                f"the server counted {completion.prompt_tokens} tokens in a prompt of {length}: "
                 "it cuts prompts short, or adds to them"
             )
-        if completion.choice.finish_reason == "length" and usage.completion_tokens < max_tokens:
+        if count > query.max_tokens:
+            raise EngineError(f"the server generated {count} tokens where max_tokens was {query.max_tokens}")
+        if completion.finish_reason == "length" and count < query.max_tokens:
             raise EngineError(
-                f"the server ran out of room after {usage.completion_tokens} of {max_tokens} tokens, "
-                f"on a prompt of {len(prompt)}; raise its context length"
+                f"the server ran out of room after {count} of {query.max_tokens} tokens, "
+                f"on a prompt of {length}; raise its context length"
             )
         return completion
 
-    async def _attempt(self, prompt: Sequence[int], **fields: Any) -> Completion | None:
+    async def generate(self, request: Generate) -> Completion:
+        """Stop strings that the server has no room for are applied to its text."""
+        query = Query(request.prompt, request.max_tokens, request.stop[: self.most_stops])
         try:
-            return await self.complete(prompt, 1, **fields)
+            completion = await self.complete(query)
         except Refused:
-            return None
+            if len(query.stop) <= _FEW_STOPS:
+                raise
+            query = replace(query, stop=query.stop[:_FEW_STOPS])
+            completion = await self.complete(query)
+            self.most_stops = _FEW_STOPS
+        _refuse_lost_text(completion, query.stop)
+        text = completion.text
+        if starts := [text.index(stop) for stop in request.stop[len(query.stop) :] if stop and stop in text]:
+            return replace(completion, text=text[: min(starts)], finish_reason="stop")
+        return completion
 
-    async def _served_name(self, model: str) -> str:
-        served = [entry.id for entry in self._parse(Models, await self.transport.call("/v1/models")).data]
-        if len(served) == 1 or model in served:
-            return model if model in served else served[0]
-        raise BadInput(
-            f"the server lists {len(served)} models and not {model!r}; set `model` to one{suggestion(model, served)}"
-        )
 
-    def _parse(self, schema: type[M], content: bytes) -> M:
-        try:
-            return schema.model_validate_json(content)
-        except ValidationError as error:
-            problem = error.errors(include_input=False)[0]
-            place = ".".join(map(str, problem["loc"])) or "its body"
-            raise EngineError(redact(f"malformed reply from {self.transport.url}: {place}: {problem['msg']}")) from None
+def _refuse_lost_text(completion: Completion, stops: tuple[str, ...]) -> None:
+    """An answer is empty only if it opens with the end token, or with a stop string: a token a byte at most."""
+    count = completion.completion_tokens
+    longest = max((len(stop.encode()) for stop in stops), default=1) if completion.finish_reason == "stop" else 1
+    if not completion.text and count > longest:
+        raise EngineError(f"the server returned no text for {count} generated tokens")

@@ -25,6 +25,7 @@ class ServerConfig(Precision):
     tokenizer: str | None = None
     concurrency: PositiveInt = 16
     top_logprobs: PositiveInt = 20
+    echo: bool | None = None
     timeout: PositiveFloat = 600
     startup_timeout: PositiveFloat = 1800
     retries: NonNegativeInt = 5

@@ -10,12 +10,14 @@ from moeval.engines.protocol import Advance, Generate, Reply, Request, Score, sh
 from moeval.engines.server import likelihoods
 from moeval.engines.server.client import Client
 from moeval.engines.server.config import ServerConfig
+from moeval.engines.server.discovery import discover
 from moeval.engines.server.process import serve
-from moeval.engines.server.replies import Completion
 from moeval.engines.server.transport import Transport
 from moeval.errors import EngineError
 from moeval.models import Checkpoint
 from moeval.runs import EngineReport, Path
+
+_SCORE_PROMPTS = ("vllm", "sglang")  # so one of these that does not has lost the ability
 
 
 class ServerSession:
@@ -26,21 +28,25 @@ class ServerSession:
         self.client = client
         self.requested = requested
         self.log = log
-        offered: dict[Path, bool] = {"prefill": client.echoes, "decode": client.top_logprobs > 0}
-        self.drift_paths = tuple(path for path in offered if offered[path])
+        self.config = client.transport.config
+        expected = client.dialect.target.owner in _SCORE_PROMPTS if self.config.echo is None else self.config.echo
+        offered: dict[Path, bool] = {"prefill": expected or bool(client.scoring), "decode": True}
+        self.drift_paths = tuple(path for path in offered if offered[path] and client.top_logprobs)
 
     def report(self) -> EngineReport:
         client = self.client
-        found = {"echo": client.echoes, "top_logprobs": client.top_logprobs, "log": self.log}
+        found = {"echo": bool(client.scoring), "top_logprobs": client.top_logprobs, "log": self.log}
         return EngineReport(
             name="server",
             device=client.transport.url,
             requested=self.requested,
             settings={
                 "precision": "declared",
-                "concurrency": client.config.concurrency,
+                "concurrency": self.config.concurrency,
                 **found,
-                "sent": client.fields | client.config.extra_body,
+                "endpoint": client.dialect.path,
+                "sent": client.dialect.sent(),
+                "declined": client.declined,
             },
             counters={"completions": client.completions, "retries": client.transport.retried},
         )
@@ -59,7 +65,7 @@ class ServerSession:
 
         async def together() -> None:
             async with asyncio.TaskGroup() as workers:
-                for _ in range(self.client.config.concurrency):
+                for _ in range(self.config.concurrency):
                     workers.create_task(work())
 
         try:
@@ -73,9 +79,8 @@ class ServerSession:
         if isinstance(request, Generate):
             if request.ignore_eos:
                 return [await likelihoods.trace(client, request)]
-            completion = await client.complete(request.prompt, request.max_tokens, stop=request.stop)
-            _refuse_lost_text(completion, request.stop)
-            return [Reply((), (), completion.choice.finish_reason, text=completion.choice.text)]
+            completion = await client.generate(request)
+            return [Reply((), (), completion.finish_reason, text=completion.text)]
         if request.decode:
             return [await likelihoods.by_following(client, request)]
         if len(request.tokens) == 1:
@@ -90,16 +95,16 @@ class ServerSession:
                 "the server returns no log-probabilities, so it can run only tasks that generate text, "
                 "such as GSM8K, or MMLU with protocol=trtllm"
             )
-        if isinstance(request, Score) and len(request.tokens) > 1 and not request.decode and not self.client.echoes:
+        if not isinstance(request, Score) or request.decode or self.client.scoring:
+            return
+        if request.probe and "prefill" in self.drift_paths:
+            answer = self.client.declined[self.client.dialect.scorings[0]]
+            raise EngineError(
+                f"this server should score prompts, which drift in prefill needs, and does not: {answer}; "
+                "set echo=false to check decode alone"
+            )
+        if len(request.tokens) > 1:
             raise EngineError("the server does not score prompts (echo), which choices of several tokens need")
-
-
-def _refuse_lost_text(completion: Completion, stops: Sequence[str]) -> None:
-    """An answer is empty only if it opens with the end token, or with a stop string: a token a byte at most."""
-    choice, count = completion.choice, completion.usage.completion_tokens
-    longest = max((len(stop.encode()) for stop in stops), default=1) if choice.finish_reason == "stop" else 1
-    if not choice.text and count > longest:
-        raise EngineError(f"the server returned no text for {count} generated tokens")
 
 
 @contextmanager
@@ -109,6 +114,5 @@ def open_server(checkpoint: Checkpoint, config: ServerConfig, requested: dict[st
         runner = stack.enter_context(asyncio.Runner())
         transport = Transport(started.url if started else str(config.url), config)
         stack.callback(lambda: runner.run(transport.client.aclose()))
-        client = Client(transport, config, checkpoint.tokenizer)
-        runner.run(client.probe(checkpoint.model.name))
+        client = runner.run(discover(transport, config, checkpoint))
         yield ServerSession(runner, client, requested, str(started.log) if started else None)

@@ -27,6 +27,10 @@ class _Transient(EngineError):
         self.retry_after = retry_after
 
 
+class Failed(_Transient):
+    """Status 5xx: the server is in trouble, or this request trips it up."""
+
+
 class Transport:
     def __init__(self, url: str, config: ServerConfig) -> None:
         self.url = url
@@ -39,10 +43,14 @@ class Transport:
             trust_env=httpx.URL(url).host not in _LOOPBACK,  # a proxy cannot reach our loopback
         )
 
-    async def call(self, path: str, body: dict[str, Any] | None = None) -> bytes:
-        """POST `body`, or GET if there is none."""
+    async def call(self, path: str, body: dict[str, Any] | None = None, *, retry_failures: bool = True) -> bytes:
+        """POST `body`, or GET if there is none. Without `retry_failures`, the first 5xx is raised as Failed."""
+
+        def retried(error: BaseException) -> bool:
+            return isinstance(error, _Transient) and (retry_failures or not isinstance(error, Failed))
+
         retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(_Transient),
+            retry=tenacity.retry_if_exception(retried),
             stop=tenacity.stop_after_attempt(self.config.retries + 1),
             wait=self._pause,
             reraise=True,
@@ -50,6 +58,8 @@ class Transport:
         try:
             return await retrying(self._once, self.url + path, body)
         except _Transient as error:
+            if not retried(error):
+                raise
             raise EngineError(f"{error} (tried {self.config.retries + 1} times)") from None
 
     def _pause(self, state: Any) -> float:
@@ -76,14 +86,17 @@ class Transport:
         return bytes(content)
 
 
+def excerpt(text: str) -> str:
+    """A server's words on one short line."""
+    return f"{' '.join(redact(text).split()):.300}"
+
+
 def _failure(response: httpx.Response, text: str) -> EngineError:
     status = response.status_code
-    message = f"{response.url} answered {status}: {' '.join(redact(text).split()):.300}"
+    message = f"{response.url} answered {status}: {excerpt(text)}"
     if status == 429 or status >= 500:
-        seconds = _retry_after(response.headers.get("Retry-After", "0"))
-        if seconds > LONGEST_WAIT_SECONDS:
-            return EngineError(f"{message}; it asks for a wait of {seconds:.0f} s, over {LONGEST_WAIT_SECONDS}")
-        return _Transient(message, seconds)
+        seconds = min(_retry_after(response.headers.get("Retry-After", "0")), LONGEST_WAIT_SECONDS)
+        return _Transient(message, seconds) if status == 429 else Failed(message, seconds)
     if status in (401, 403):
         return EngineError(f"{message}; set {KEY_VARIABLE} to its key")
     return Refused(message) if status in (400, 422) else EngineError(message)
@@ -93,5 +106,8 @@ def _retry_after(header: str) -> float:
     """The header holds seconds or a date."""
     if header.replace(".", "", 1).isdecimal():
         return float(header)
-    date = email.utils.parsedate_tz(header)
-    return email.utils.mktime_tz(date) - time.time() if date else 0
+    try:
+        date = email.utils.parsedate_tz(header)
+        return email.utils.mktime_tz(date) - time.time() if date else 0
+    except (OverflowError, ValueError):
+        return 0

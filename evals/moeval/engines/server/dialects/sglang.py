@@ -1,0 +1,101 @@
+"""SGLang's own /generate, which gives ids where its /v1/completions gives only text."""
+
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt
+
+from moeval.engines.server.dialects.protocol import Completion, Dialect, Query, Trial
+from moeval.engines.server.steps import Step
+from moeval.engines.server.transport import Refused
+from moeval.engines.server.wire import Body, Wire, read_body, reported
+from moeval.errors import EngineError
+
+_GREEDY = {
+    "temperature": 0,
+    "top_p": 1,
+    "top_k": 1,
+    "min_p": 0,
+    "n": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "repetition_penalty": 1,
+    "skip_special_tokens": False,
+}
+_Scored = list[tuple[float | None, int, Any]]  # log-probability, id, and a text that is not asked for
+_Lists = list[list[tuple[float, int, Any]] | None] | None
+
+
+class _Finish(Wire):
+    type: Literal["stop", "length", "abort"]
+    message: str | None = None
+
+
+class _Meta(Wire):
+    finish_reason: _Finish
+    prompt_tokens: NonNegativeInt = 0  # an aborted request may have no counts
+    completion_tokens: NonNegativeInt = 0
+    input_token_logprobs: _Scored = []
+    output_token_logprobs: _Scored = []
+    input_top_logprobs: _Lists = None
+    output_top_logprobs: _Lists = None
+
+
+class _Reply(Body):
+    text: str
+    meta_info: _Meta
+
+
+class SGLang(Dialect):
+    path = "/generate"
+    scorings = ("logprob_start_len",)
+
+    def suits(self) -> bool:
+        """/generate takes no model's name, so it would miss an adapter; and it ignores fields that it does not know."""
+        return self.target.owner == "sglang" and self.target.alone and not self.target.extra_body
+
+    async def adapt(self, trial: Trial) -> None:
+        """It has no optional fields."""
+
+    def sent(self) -> dict[str, Any]:
+        return dict(_GREEDY)
+
+    def body(self, query: Query) -> dict[str, Any]:
+        return {
+            "input_ids": query.prompt,
+            "sampling_params": _GREEDY | {"max_new_tokens": query.max_tokens, "stop": query.stop},
+            "return_logprob": query.listed > 0,
+            "top_logprobs_num": query.listed,
+            # The cache may serve what comes before this token, which itself gets no value.
+            "logprob_start_len": len(query.prompt) - query.scored - 1 if query.scored else -1,
+        }
+
+    def read(self, content: bytes, query: Query) -> Completion:
+        reply = read_body(_Reply, content)
+        meta = reply.meta_info
+        if meta.finish_reason.type == "abort":
+            raise reported(meta.finish_reason.message or "the request was aborted")
+        if query.scored:
+            steps = self._scored(meta, query)
+        else:
+            rows = _rows(meta.output_token_logprobs, meta.output_top_logprobs)
+            steps = [self.names.generated(*row, query.listed) for row in rows]
+        return Completion(reply.text, meta.finish_reason.type, meta.prompt_tokens, meta.completion_tokens, steps)
+
+    def _scored(self, meta: _Meta, query: Query) -> list[Step]:
+        rows = _rows(meta.input_token_logprobs, meta.input_top_logprobs)[1:]
+        if len(rows) != query.scored:
+            raise Refused(f"the server echoed {len(rows)} log-probabilities for {query.scored} tokens of a prompt")
+        last = len(self.names.tokenizer) - 1  # SGLang reports the vocabulary's last id as 0
+        return [
+            self.names.echoed(sent if sent == last and not token else token, logprob, top, query.listed, sent)
+            for (token, logprob, top), sent in zip(rows, query.prompt[-query.scored :], strict=True)
+        ]
+
+
+def _rows(scored: _Scored, lists: _Lists) -> list[tuple[int, float | None, dict[int, float]]]:
+    if lists and len(lists) != len(scored):
+        raise EngineError(f"the server gave {len(lists)} lists of alternatives for {len(scored)} tokens")
+    return [
+        (token, logprob, {listed: value for value, listed, _ in top or ()})
+        for (logprob, token, _), top in zip(scored, lists or [None] * len(scored), strict=True)
+    ]

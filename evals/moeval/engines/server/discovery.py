@@ -1,0 +1,107 @@
+"""Finds a server's dialect and abilities by trying them. Status 200 does not show that a field was honoured."""
+
+from dataclasses import replace
+from typing import Any
+
+from moeval.engines.server.client import Client
+from moeval.engines.server.config import ServerConfig
+from moeval.engines.server.dialects import DIALECTS
+from moeval.engines.server.dialects.protocol import Completion, Query, Target
+from moeval.engines.server.names import Names
+from moeval.engines.server.transport import Failed, Refused, Transport
+from moeval.engines.server.wire import Body, Wire, read_body
+from moeval.errors import BadInput, EngineError, suggestion
+from moeval.models import Checkpoint
+
+
+class _Served(Wire):
+    id: str
+    owned_by: Any = None
+
+
+class _Models(Body):
+    data: list[_Served]
+
+
+async def discover(transport: Transport, config: ServerConfig, checkpoint: Checkpoint) -> Client:
+    target = await _target(transport, config, checkpoint.model.name)
+    names, declined = Names(checkpoint.tokenizer), {}
+    plain = Query(tuple(checkpoint.tokenizer.encode("1, 2, 3, 4, 5")))
+    suitable = [dialect for kind in DIALECTS if (dialect := kind(target, names)).suits()]
+    for dialect in suitable:
+        client, last = Client(transport, dialect, checkpoint.end_tokens), dialect is suitable[-1]
+        try:
+            await client.complete(plain, retry_failures=last)
+            break
+        except EngineError as error:
+            if not last:
+                declined[dialect.path] = str(error)  # as behind a gateway that passes only /v1
+            elif isinstance(error, Refused):
+                raise EngineError(f"the server does not complete a prompt of token ids: {error}") from None
+            else:
+                raise
+    client.declined |= declined
+    trials = _Trials(client, plain, rounds=config.retries + 2)
+    await client.dialect.adapt(trials.attempt)
+    client.top_logprobs = await trials.longest_list(config.top_logprobs)
+    if client.top_logprobs and config.echo is not False:
+        client.scoring, client.top_scored = await trials.scoring(client.top_logprobs)
+    return client
+
+
+class _Trials:
+    def __init__(self, client: Client, plain: Query, rounds: int) -> None:
+        self.client = client
+        self.plain = plain
+        self.rounds = rounds
+
+    async def attempt(self, feature: str, **changes: Any) -> Completion | None:
+        """A 5xx counts against the feature only if it keeps coming while plain requests are answered."""
+        for _ in range(self.rounds):
+            try:
+                reply = await self.client.complete(replace(self.plain, **changes), retry_failures=False)
+            except (Refused, Failed) as error:
+                self.client.declined[feature] = str(error)
+                if isinstance(error, Refused):
+                    return None
+                await self.client.complete(self.plain)
+            else:
+                self.client.declined.pop(feature, None)
+                return reply
+        return None
+
+    async def longest_list(self, wanted: int) -> int:
+        taken, refused, count = 0, wanted + 1, wanted
+        while taken + 1 < refused:
+            if (reply := await self.attempt("logprobs", listed=count)) and reply.steps:
+                if count > 1 and len(reply.steps[0].listed) <= 1:
+                    return 1
+                taken = count
+            else:
+                refused = count
+            count = (taken + refused) // 2 if taken else 1
+        return taken
+
+    async def scoring(self, longest: int) -> tuple[str, int]:
+        for count in dict.fromkeys((longest, 1)):
+            for scoring in self.client.dialect.scorings:
+                if await self.attempt(scoring, listed=count, scored=2, scoring=scoring):
+                    return scoring, count
+        return "", 0
+
+
+async def _target(transport: Transport, config: ServerConfig, case_name: str) -> Target:
+    try:
+        served = read_body(_Models, await transport.call("/v1/models", retry_failures=not config.model)).data
+    except EngineError:
+        if not config.model:
+            raise
+        served = []  # a server need not list a model that is asked for by name
+    listed = [entry.id for entry in served]
+    model = config.model or (listed[0] if len(listed) == 1 else case_name)
+    if not config.model and model not in listed:
+        raise BadInput(
+            f"the server lists {len(listed)} models and not {model!r}; set `model` to one{suggestion(model, listed)}"
+        )
+    owners = [entry.owned_by for entry in served if entry.id == model or len(served) == 1]
+    return Target(model, listed == [model], owners[0] if owners else None, config.extra_body)
