@@ -1,21 +1,18 @@
 """Answers requests with a model class from lm-eval's registry."""
 
 import gc
-import inspect
 import sys
-import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
-from lm_eval.api.registry import get_model, model_registry
 
+from moeval.engines.lm_eval_loading import TRTLLM, VLLM, descends_from, load
 from moeval.engines.protocol import Advance, Generate, Reply, Request, Score, Tokens
-from moeval.errors import BadInput, EngineError, Unavailable, first_line, suggestion
+from moeval.errors import BadInput, EngineError, MoevalError, first_line
 from moeval.models import Checkpoint
 from moeval.runs import UNKNOWN, EngineReport, Path
 
@@ -29,9 +26,13 @@ class LmEvalSession:
         self.requested = requested
         self.arguments = arguments
         self.takes_tokens = isinstance(model, TemplateLM)
+        # TensorRT-LLM's row i scores token i + 1, and lm-eval reads token i from it. A subclass may have mended that.
+        self.misreads_scores = getattr(getattr(model, "_parse_logprobs", None), "__module__", None) == TRTLLM
         # Nothing in lm-eval's interface gives the log-probabilities of generated tokens.
         self.drift_paths: tuple[Path, ...] = ("prefill",) if self.takes_tokens else ()
         self.max_length = model.max_length if self.takes_tokens else sys.maxsize
+        if descends_from(type(model), VLLM):
+            self.max_length -= 1  # it would cut the first token off a full request that it is to score
 
     def report(self) -> EngineReport:
         settings = {"precision": "declared", "class": type(self.model).__name__, **self.arguments}
@@ -39,6 +40,12 @@ class LmEvalSession:
         return EngineReport(name="lm-eval", device=device, requested=self.requested, settings=settings)
 
     def answer(self, requests: Sequence[Request], advance: Advance) -> list[Reply]:
+        if self.misreads_scores and any(isinstance(request, Score) for request in requests):
+            raise BadInput(
+                "lm-eval's trtllm reads a prompt's log-probabilities one row off, so it cannot score choices or drift; "
+                "use Server with trtllm-serve, or tasks that generate (GSM8K, MMLU with protocol=trtllm) "
+                "and --checks score,paired"
+            )
         replies: dict[int, Reply] = {}
         for kind, method in ((Score, self._score), (Generate, self._generate)):
             chosen: dict[int, Any] = {i: request for i, request in enumerate(requests) if isinstance(request, kind)}
@@ -49,6 +56,11 @@ class LmEvalSession:
                 except NotImplementedError:
                     what = "score text" if kind is Score else "generate text"
                     raise EngineError(f"lm-eval's {type(self.model).__name__} cannot {what}") from None
+                except MoevalError:
+                    raise
+                except Exception as error:  # each engine raises its own
+                    cause = f"{type(error).__name__}: {first_line(error)}"
+                    raise EngineError(f"lm-eval's {type(self.model).__name__} failed: {cause}") from error
                 advance(len(indices))
         return [replies[index] for index in range(len(requests))]
 
@@ -116,18 +128,7 @@ def open_lm_eval(
 ) -> Iterator[LmEvalSession]:
     # Its models print, and standard output is for the result.
     with redirect_stdout(sys.stderr):
-        wrapper = "lm_eval"
-        try:
-            model_class = _find(name)
-            wrapper = model_class.__module__
-            arguments = _arguments(model_class, checkpoint, arguments)
-            model = model_class.create_from_arg_obj(arguments)
-        except ImportError as error:
-            if _not_installed(error, wrapper):
-                raise Unavailable(f"lm-eval's {name!r} cannot be loaded here: {first_line(error)}") from None
-            raise EngineError(f"lm-eval's {name!r} has a broken installation: {first_line(error)}") from None
-        except (OSError, TypeError, ValueError) as error:
-            raise BadInput(f"lm-eval's {name!r} did not load: {first_line(error)}") from None
+        model, arguments = load(checkpoint, name, arguments)
         session = LmEvalSession(model, checkpoint.tokenizer, requested, arguments)
         del model
         try:
@@ -136,37 +137,3 @@ def open_lm_eval(
             del session.model
             gc.collect()
             torch.cuda.empty_cache()
-
-
-def _not_installed(error: BaseException, wrapper: str) -> bool:
-    """Whether a whole package is absent. An import that fails inside an installed one is a broken build."""
-    while isinstance(earlier := error.__cause__ or error.__context__, ImportError):
-        error = earlier  # lm-eval rewords these
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
-    if any(m != wrapper and m.partition(".")[0] not in ("moeval", "lm_eval", "importlib") for m in modules):
-        return False
-    return isinstance(error, ModuleNotFoundError) and not (error.name and find_spec(error.name.partition(".")[0]))
-
-
-def _find(name: str) -> Any:
-    import lm_eval.models  # noqa: F401  (fills the registry)
-
-    if name not in model_registry:
-        raise BadInput(f"lm-eval has no model {name!r}{suggestion(name, model_registry.keys())}")
-    return get_model(name)
-
-
-def _arguments(model_class: Any, checkpoint: Checkpoint, given: dict[str, Any]) -> dict[str, Any]:
-    # Subclasses pass their other arguments up.
-    takes = {name for kind in model_class.__mro__[:-1] for name in inspect.signature(kind.__init__).parameters}
-    defaults = {}
-    if "pretrained" in takes and "pretrained" not in given:
-        defaults["pretrained"] = str(checkpoint.folder)
-    if "tokenizer" in takes and checkpoint.model.tokenizer:
-        defaults["tokenizer"] = checkpoint.model.tokenizer
-    if "softmax_dtype" in takes:
-        defaults["softmax_dtype"] = "float32"  # else the model's, and bfloat16's rounding would pass for drift
-    if "device" in takes and not torch.cuda.is_available():
-        defaults["device"] = "cpu"
-    # To a class that takes no `dtype`, as those for APIs, it is only declared.
-    return defaults | {key: value for key, value in given.items() if key != "dtype" or key in takes}

@@ -33,7 +33,10 @@ class TextOnly(LM):
 @register_model("importing-for-tests")
 class Importing(TextOnly):
     def __init__(self):
-        from an_engine import LLM
+        try:
+            from an_engine import LLM
+        except Exception as error:
+            raise ModuleNotFoundError("please install an_engine") from error
 
         self.llm = LLM()
 
@@ -96,7 +99,7 @@ def test_a_class_that_takes_only_text_runs_what_it_can(references):
         gate.check(case(engine, references, CHOICE))
 
 
-@pytest.mark.parametrize("name", ["importing-for-tests", "vllm", "sglang"])
+@pytest.mark.parametrize("name", ["importing-for-tests", "vllm", "sglang", "trtllm"])
 def test_a_package_that_is_not_installed_is_a_skip(name):
     if find_spec(name):
         pytest.skip(f"{name} is installed")
@@ -106,7 +109,12 @@ def test_a_package_that_is_not_installed_is_a_skip(name):
 
 @pytest.mark.parametrize(
     "source",
-    ["raise ImportError('undefined symbol')", "import its_missing_kernels", "def LLM(): import its_missing_kernels"],
+    [
+        "raise ImportError('undefined symbol')",
+        "import its_missing_kernels",
+        "def LLM(): import its_missing_kernels",
+        "raise OSError('libcuda.so: bad ELF header')",
+    ],
 )
 def test_a_broken_package_is_an_error(source, tmp_path, monkeypatch):
     (tmp_path / "an_engine.py").write_text(source)
