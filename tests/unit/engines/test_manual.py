@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from moeval import Server, Task, gate
 from moeval.engines import autodeploy
 from moeval.engines.server.config import ServerConfig
@@ -30,8 +32,15 @@ def test_the_engine_of_ones_own_passes_the_canarys_references():
 
 def test_the_four_recipes_are_valid():
     servers = []
-    exec(example("vllm serve"), {"MODEL": "org/model", "Server": lambda **settings: servers.append(Server(**settings))})
+    exec(example("llama-server -m"), {"MODEL": "org/model", "Server": lambda **settings: servers.append(Server(**settings))})
     assert ["{port}" in server.settings["command"] for server in servers] == [True] * 4
+
+
+@pytest.mark.parametrize("name", ["test_two_gpus", "test_vllm"])
+def test_a_recipe_for_two_gpus_leases_two(name):
+    names = {"MODEL": "org/model", "pytest": pytest}
+    exec(example(f"def {name}("), names)
+    assert [mark.kwargs for mark in names[name].pytestmark if mark.name == "gpu"] == [{"count": 2}]
 
 
 def test_every_server_setting_and_ignored_key_is_listed():
