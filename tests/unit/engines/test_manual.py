@@ -32,7 +32,10 @@ def test_the_engine_of_ones_own_passes_the_canarys_references():
 
 def test_the_four_recipes_are_valid():
     servers = []
-    exec(example("llama-server -m"), {"MODEL": "org/model", "Server": lambda **settings: servers.append(Server(**settings))})
+    exec(
+        example("llama-server -m"),
+        {"MODEL": "org/model", "Server": lambda **settings: servers.append(Server(**settings))},
+    )
     assert ["{port}" in server.settings["command"] for server in servers] == [True] * 4
 
 

@@ -58,6 +58,14 @@ def test_a_list_is_as_long_as_the_server_allows(decode):
     assert list(reply.top) == [likeliest(row, 7) for row in ROWS]
 
 
+@pytest.mark.parametrize("dialect", ["vllm", "sglang"])
+def test_a_healthy_prefill_does_not_excuse_a_token_that_decode_left_unlisted(dialect):
+    request = Score(PROMPT, ranked(0, 0), decode=True, probe=True)
+    [reply], _, _ = run(Fake(dialect, decode_noise=50), request)
+    faulty = toy.logprobs(PROMPT + request.tokens[:1], 50)
+    assert faulty[request.tokens[1]] < reply.logprobs[1] == np.sort(faulty)[-20]
+
+
 def test_a_probe_of_one_token_is_listed_too():
     [reply], _, _ = run(Fake(), Score(PROMPT, PROBE.tokens[:1], probe=True, top=20))
     assert list(reply.top) == [likeliest(ROWS[0], 20)]

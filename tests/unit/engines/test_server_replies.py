@@ -62,7 +62,8 @@ def test_decode_resumes_from_the_reference_after_a_difference(dialect):
         tokens += (int(np.argsort(-toy.logprobs(PROMPT + tokens))[rank]),)
     rows = [toy.logprobs(PROMPT + tokens[:at]) for at in range(len(tokens))]
     expected = [row[token] for row, token in zip(rows, tokens, strict=True)]
-    expected[4] = np.sort(rows[4])[-20]
+    if dialect in ("trtllm", "llama"):  # which cannot score an unlisted token
+        expected[4] = np.sort(rows[4])[-20]
     [reply] = ask(Fake(dialect), Score(PROMPT, tokens, decode=True))
     assert reply.logprobs == pytest.approx(expected)
     assert reply.tokens == tuple(row.argmax() for row in rows)

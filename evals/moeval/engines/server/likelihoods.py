@@ -59,7 +59,7 @@ async def by_following(client: Client, request: Score) -> Reply:
             continue
         completion = await client.complete(Query(prompt, len(expected), listed=client.top_logprobs))
         read += _through_the_difference(client, completion, expected)
-    return _reply(read, request.top)
+    return _reply(await _tightened(client, request, read) if client.scoring else read, request.top)
 
 
 async def trace(client: Client, request: Generate) -> Reply:
@@ -73,6 +73,16 @@ async def trace(client: Client, request: Generate) -> Reply:
             raise EngineError("probes cannot be recorded from this server: it does not name every token it generates")
         read += [_Read(step.tokens[0], step.logprob) for step in steps]
     return _reply(read)
+
+
+async def _tightened(client: Client, request: Score, read: list[_Read]) -> list[_Read]:
+    """A probe's token may truly lie far below the list. A prefill can lower such a bound, but never raise it."""
+    positions = enumerate(zip(request.tokens, read, strict=True))
+    bounds = {at: seen.logprob for at, (token, seen) in positions if seen.logprob and not seen.step.find(token)}
+    if not bounds:
+        return read
+    exact = (await by_echo(client, Score(request.prompt, request.tokens))).logprobs
+    return [seen._replace(logprob=min(bounds[at], exact[at])) if at in bounds else seen for at, seen in enumerate(read)]
 
 
 def _through_the_difference(client: Client, completion: Completion, expected: Sequence[int]) -> list[_Read]:
