@@ -1,25 +1,51 @@
 """Reading files within a limit, and writing them whole."""
 
 import codecs
+import gzip
+import io
 import os
 import tempfile
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from moeval.errors import BadInput
 
+_PIECE_BYTES = 2**18
+
 
 def read_bytes(path: Path, limit: int) -> bytes:
     try:
         with path.open("rb") as file:
-            content = b"" if path.stat().st_size > limit else file.read(limit + 1)
-            if max(len(content), path.stat().st_size) > limit:
-                raise BadInput(f"{path} is larger than the limit of {limit // 2**20} MB")
-            return content
+            content = None if path.stat().st_size > limit else _read_within(file, limit)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    if content is None:
+        raise BadInput(f"{path} is larger than the limit of {limit // 2**20} MB")
+    return content
+
+
+def read_gzip(path: Path, limit: int, advice: str = "") -> bytes:
+    try:
+        with gzip.open(path) as file:
+            content = _read_within(file, limit)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise BadInput(f"{path} is truncated or corrupt{advice or f': {error}'}") from None
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    if content is None:
+        raise BadInput(f"{path} unpacks to more than the limit of {limit // 2**20} MB")
+    return content
+
+
+def _read_within(file: io.BufferedIOBase, limit: int) -> bytes | None:
+    """In pieces, since `read(limit)` reserves the whole limit before it reads."""
+    content = io.BytesIO()
+    while content.tell() <= limit and (piece := file.read(_PIECE_BYTES)):
+        content.write(piece)
+    return content.getvalue() if content.tell() <= limit else None
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -39,18 +65,20 @@ def rewrite_text(path: Path, text: str, limit: int) -> None:
     if 2 * before.count(b"\r\n") > before.count(b"\n"):
         text = text.replace("\n", "\r\n")
     content = text.encode("utf-8-sig" if before.startswith(codecs.BOM_UTF8) else "utf-8")
+    if len(content) > limit:
+        raise BadInput(f"cannot write {path}: it would be larger than the limit of {limit // 2**20} MB")
     write_atomically(link_target(path), content)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
     """A reader, or a run after a crash, sees the old file or the new one."""
-    with _writing(path):
+    with writing(path):
         _replace(path, content)
 
 
 def require_writable(path: Path) -> None:
     """Fails now where `write_atomically` would fail later, and leaves nothing behind."""
-    with _writing(path):
+    with writing(path):
         if path.exists() and not path.is_file():
             raise BadInput(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'not a regular file'}")
         _try_writing(path)
@@ -58,12 +86,12 @@ def require_writable(path: Path) -> None:
 
 def require_writable_folder(folder: Path) -> None:
     """The same, for a folder that will get files and need not exist yet."""
-    with _writing(folder):
+    with writing(folder):
         _try_writing(folder / "trial")
 
 
 def link_target(path: Path) -> Path:
-    return Path(os.path.realpath(path)) if os.path.islink(path) else path
+    return Path(os.path.realpath(path)) if path.is_symlink() else path
 
 
 def _try_writing(path: Path) -> None:
@@ -88,7 +116,7 @@ def _replace(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

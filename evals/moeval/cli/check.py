@@ -9,7 +9,7 @@ import typer
 from moeval.case import Case
 from moeval.cli.options import Json, takes_case
 from moeval.errors import BadInput
-from moeval.files import write_atomically
+from moeval.files import require_writable, write_atomically
 from moeval.report import text
 from moeval.report.progress import bars
 
@@ -21,8 +21,8 @@ def run(
     json: Json = False,
 ) -> None:
     """Measure a model, with no verdict."""
-    if out is not None and out.is_dir():
-        raise BadInput(f"--out {out} is a folder; name a file")
+    if out is not None:
+        require_writable(out)
     from moeval import gate
 
     with bars() as progress:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from moeval.files import write_atomically
+from moeval.files import require_writable, write_atomically
 from moeval.report.text import printable
 
 
@@ -22,9 +22,11 @@ def report(
     from moeval.report.nights import require_nights
 
     nights = require_nights(folder)
+    out = out or folder / "report.html"
+    for path in filter(None, (out, markdown)):
+        require_writable(path)
     records = nights[-1].records()
     problems = nights[-1].problems() + (summary.gaps(records) if strict else [])
-    out = out or folder / "report.html"
     write_atomically(out, page.render(nights, records).encode())
     if markdown is not None:
         write_atomically(markdown, as_markdown.render(nights, records).encode())

@@ -2,7 +2,6 @@
 
 import gzip
 import hashlib
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from moeval.errors import BadInput
-from moeval.files import read_bytes, write_atomically
+from moeval.files import read_bytes, read_gzip, write_atomically
 from moeval.report.records import Brief, Manifest, Record, Status
 from moeval.runs import MAX_BYTES, Run
 from moeval.schema import M, parse_json
@@ -154,8 +153,5 @@ def pack(run: Run) -> tuple[str, bytes]:
 
 
 def _read(schema: type[M], file: Path) -> M:
-    try:
-        content = read_bytes(file, MAX_BYTES)
-        return parse_json(schema, gzip.decompress(content) if file.suffix == ".gz" else content, str(file))
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise BadInput(f"{file} is truncated or corrupt: {error}") from None
+    read = read_gzip if file.suffix == ".gz" else read_bytes
+    return parse_json(schema, read(file, MAX_BYTES), str(file))

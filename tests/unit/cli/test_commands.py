@@ -2,11 +2,14 @@ import json
 import shlex
 import shutil
 import sys
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from moeval import canary
 from moeval.cli.app import main
+from moeval.errors import EngineError
 
 MATH = ["canary", "--task", "canary_math", "--set", "device=cpu"]
 
@@ -120,3 +123,23 @@ def test_bad_input_gets_one_line_and_status_2(moeval, tmp_path, words, named):
     status, out, err = moeval(*words)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert named in err
+
+
+@pytest.mark.parametrize("out", ["references", "references/canary_math.yaml/run.json", "/proc/self/run.json"])
+def test_an_unwritable_out_is_refused_before_the_measurement(moeval, monkeypatch, out):
+    monkeypatch.setattr("moeval.gate.run", lambda *_: pytest.fail("measured"))
+    status, _, err = moeval("run", *MATH, "--out", out)
+    assert (status, f"cannot write {out}" in err) == (2, True)
+
+
+def test_a_run_that_fails_leaves_no_folder_for_its_out(moeval, monkeypatch, tmp_path):
+    monkeypatch.setattr("moeval.gate.run", Mock(side_effect=EngineError("crashed")))
+    assert moeval("run", *MATH, "--out", "new/run.json")[0] == 3
+    assert [path.name for path in tmp_path.iterdir()] == ["references"]
+
+
+@pytest.mark.parametrize(("good", "bad"), [("--out", "--markdown"), ("--markdown", "--out")])
+def test_a_report_with_an_unwritable_file_writes_neither(moeval, tmp_path, good, bad):
+    results = Path(__file__).parents[2] / "compatibility/samples/results"
+    status, _, err = moeval("report", results, good, "written", bad, "/proc/self/report")
+    assert (status, "cannot write /proc/self/report" in err, (tmp_path / "written").exists()) == (2, True, False)
