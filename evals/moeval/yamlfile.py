@@ -1,6 +1,10 @@
 """Reading the YAML that users write, within limits."""
 
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError, events
@@ -11,7 +15,7 @@ from moeval.files import read_text
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
-MAX_VALUES = 200_000  # with every alias written out
+MAX_VALUES = 200_000  # for each MB of text, with every alias written out
 
 
 def yaml_codec() -> YAML:
@@ -29,25 +33,39 @@ def read_yaml(path: Path) -> Any:
 
 def load_yaml(text: str, where: str, *, last_key_wins: bool = False) -> Any:
     """A repeated key is an error, unless it is at the top level and `last_key_wins`, as it does in PyYAML."""
-    try:
-        _refuse_oversized(text, where)
+    with _parsing(where):
+        for _ in within_limits(yaml_codec().parse(text), events, text, where):
+            pass
         codec = yaml_codec()
         root = codec.compose(text)
         if last_key_wins and root and root.id == "mapping":
             root.value = list({str(key.value): (key, value) for key, value in root.value}.values())
         return root and codec.constructor.construct_document(root)
-    except (YAMLError, ValueError) as error:
+
+
+def overridden(text: str, where: str) -> list[tuple[Any, int, Any]]:
+    """Each top-level key that a later one replaces, its line and its value, in text that `load_yaml` has accepted."""
+    codec = yaml_codec()
+    codec.allow_duplicate_keys = True  # nobody uses these values
+    pairs, construct = codec.compose(text).value, codec.constructor.construct_document
+    last = {str(key.value): key for key, _ in pairs}
+    with _parsing(where):
+        return [
+            (construct(last[str(key.value)]), key.start_mark.line + 1, construct(value))
+            for key, value in pairs
+            if last[str(key.value)] is not key
+        ]
+
+
+@contextmanager
+def _parsing(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (YAMLError, ValueError, IndexError) as error:  # the last two for a scalar such as 2026-13-01 or +_
         mark = getattr(error, "problem_mark", None)
         line = f":{mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or first_line(error)
         raise BadInput(f"{where}{line}: not valid YAML: {' '.join(problem.split()):.160}") from None
-
-
-def overridden(text: str, key: str) -> list[tuple[int, Any]]:
-    """The line and value of each top-level `key` that a later one replaces, in text that `load_yaml` has accepted."""
-    codec = yaml_codec()
-    listings = [(name.start_mark.line + 1, value) for name, value in codec.compose(text).value if name.value == key]
-    return [(line, plain(codec.constructor.construct_document(value))) for line, value in listings[:-1]]
 
 
 def plain(value: Any) -> Any:
@@ -61,26 +79,29 @@ def plain(value: Any) -> Any:
     return next((kind(value) for kind in (int, float, str) if isinstance(value, kind)), value)
 
 
-def _refuse_oversized(text: str, where: str) -> None:
-    """Measured on the parser's events, before anything recurses or an alias is followed."""
+def within_limits(parsed: Iterable[Any], kinds: ModuleType, text: str, where: str) -> Iterator[Any]:
+    """Passes a parser's events on, measured before anything recurses or an alias is followed. `kinds` defines them."""
+    most = MAX_VALUES * max(1, math.ceil(len(text) / 2**20))
     anchored: dict[str | None, tuple[int, int]] = {}  # each anchor's count of values, and its depth
     opened: list[tuple[str | None, int, int]] = []  # anchor, and the count and deepest level before it
     count = deepest = 0
-    for event in yaml_codec().parse(text):
-        if isinstance(event, events.CollectionStartEvent):
+    scalar = kinds.ScalarEvent
+    for event in parsed:
+        if type(event) is scalar:
+            count += 1
+        elif isinstance(event, kinds.CollectionStartEvent):
             opened.append((event.anchor, count, deepest))
-            anchored[event.anchor] = (MAX_VALUES + 1, 0)  # an alias inside its own anchor has no end
+            anchored[event.anchor] = (most + 1, 0)  # an alias inside its own anchor has no end
             count, deepest = count + 1, len(opened)
-        elif isinstance(event, events.CollectionEndEvent):
+        elif isinstance(event, kinds.CollectionEndEvent):
             anchor, count_before, deepest_before = opened.pop()
             anchored[anchor] = (count - count_before, deepest - len(opened))
             deepest = max(deepest, deepest_before)
-        elif isinstance(event, events.AliasEvent):
+        elif isinstance(event, kinds.AliasEvent):
             values, depth = anchored.get(event.anchor, (1, 0))
             count, deepest = count + values, max(deepest, len(opened) + depth)
-        elif isinstance(event, events.ScalarEvent):
-            count += 1
         if deepest > MAX_DEPTH:
             raise BadInput(f"{where}:{event.start_mark.line + 1}: nested more than {MAX_DEPTH} levels deep")
-        if count > MAX_VALUES:
-            raise BadInput(f"{where}:{event.start_mark.line + 1}: over {MAX_VALUES:,} values with aliases written out")
+        if count > most:
+            raise BadInput(f"{where}:{event.start_mark.line + 1}: over {most:,} values with aliases written out")
+        yield event

@@ -2,24 +2,26 @@
 
 import io
 import textwrap
+from collections.abc import Mapping
 from typing import Any
 
 from moeval.errors import BadInput
-from moeval.yamlfile import load_yaml, plain, yaml_codec
+from moeval.references.listings import Listing, parse_listings
+from moeval.yamlfile import load_yaml, yaml_codec
 
 
 def put_row(text: str, model: str, index: int | None, row: dict[str, Any], where: str) -> str:
     """Lays `row` over the model's row at `index`, or adds it after the last."""
-    document = load_yaml(text, where, last_key_wins=True) or {}
-    expected = plain(document)
-    rows = expected[model] = expected.get(model) or []
+    models = parse_listings(text, where).models
+    expected = _rows_by_model(models)
+    rows = expected[model] = list(expected.get(model) or [])
     if index is None:
         rows.append(row)
     else:
-        rows[index] |= row
+        rows[index] = rows[index] | row
     try:
-        edited = _splice(text, document, model, index, row)
-        if plain(load_yaml(edited, where, last_key_wins=True)) == expected:
+        edited = _splice(text, models, model, index, row)
+        if _rows_by_model(parse_listings(edited, where).models) == expected:
             return edited
     except (BadInput, LookupError, TypeError, ValueError):
         pass
@@ -29,14 +31,17 @@ def put_row(text: str, model: str, index: int | None, row: dict[str, Any], where
     )
 
 
-def _splice(text: str, document: Any, model: str, index: int | None, row: dict[str, Any]) -> str:
+def _rows_by_model(models: Mapping[Any, Listing]) -> dict[Any, Any]:
+    return {model: listing.rows for model, listing in models.items()}
+
+
+def _splice(text: str, models: Mapping[Any, Listing], model: str, index: int | None, row: dict[str, Any]) -> str:
     lines = [f"{line}\n" for line in text.removesuffix("\n").split("\n")] if text else []
-    if model not in document:
+    if model not in models:
         return "".join(lines) + _dump({model: [row]})
-    heading = document.lc.key(model)[0]
-    entries: Any = document[model] or []
-    starts = [entries.lc.item(place)[0] for place in range(len(entries))]
-    next_model = min((line for line, *_ in document.lc.data.values() if line > heading), default=len(lines))
+    own = models[model]
+    starts = [line - 1 for line in own.row_lines]
+    next_model = min((other.line - 1 for other in models.values() if other.line > own.line), default=len(lines))
     end = [*starts, next_model][-1 if index is None else index + 1]
     while not lines[end - 1].strip() or lines[end - 1].lstrip().startswith("#"):
         end -= 1  # comments after a row belong to what follows it

@@ -1,21 +1,23 @@
 """The references folder: `<task>.yaml`, and `evidence/<task>/` beside it."""
 
+import gc
 import gzip
 import hashlib
 import json
 import os
 import re
-import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from filelock import FileLock
 
-from moeval import files, yamlfile
+from moeval import files
 from moeval.errors import BadInput, EngineError
 from moeval.files import read_bytes, read_text, rewrite_text, write_atomically
+from moeval.references import listings
 from moeval.references.editing import put_row
 from moeval.references.evidence import Evidence, Reference
 from moeval.references.rows import Key, parse_row
@@ -23,6 +25,18 @@ from moeval.schema import Frozen, parse_json
 
 MAX_EVIDENCE_BYTES = 64 * 2**20
 MAX_ANSWERS_BYTES = 512 * 2**20  # unpacked
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Thousands of rows hold no cycles, yet would set off collections that take longer than reading them."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
 
 
 class Store:
@@ -36,13 +50,74 @@ class Store:
         """Fails now where `record` would fail after the measurement."""
         files.require_writable_folder(self.folder)
         files.require_writable_folder(self.folder / "evidence" / task)
-        files.require_writable(files.link_target(self.file(task)))
+        with files.writing(self.file(task)):
+            files.require_writable(files.link_target(self.file(task)))
         lock = self._lock_file(task)
         files.require_writable(lock)
         if lock.exists() and not os.access(lock, os.W_OK):  # it is opened in place, and may be another user's
             raise BadInput(f"cannot write {lock}: Permission denied")
 
     def find(self, key: Key, *, with_evidence: bool = True) -> Reference | None:
+        """Takes no lock, so a read-only folder will do.
+
+        A writer removes evidence only after it has replaced the task's file. So what was read is whole if that file is
+        still the same, and is read again if not.
+        """
+        while True:
+            version = self._version(key.task)
+            try:
+                found = self._read(key, with_evidence)
+            except (BadInput, EngineError):
+                if self._version(key.task) == version:
+                    raise
+            else:
+                if self._version(key.task) == version:
+                    return found
+
+    def locations(self, task: str) -> list[tuple[str, Any]]:
+        """The file and line of every row, as in `Reference.location`, and its model."""
+        path = self.file(task)
+        listed = listings.parse_listings(self._text(task), str(path)).models.values()
+        return [(f"{path}:{line}", listing.model) for listing in listed for line in listing.row_lines]
+
+    def record(self, key: Key, fields: dict[str, Any], evidence: Evidence, answers: Mapping[str, str]) -> Path:
+        """Add or replace the row for `key`, keeping comments, other rows and this row's own overrides."""
+        content = evidence.model_dump_json().encode()
+        sha256 = hashlib.sha256(content).hexdigest()
+        # Named after its content, so that the old row keeps its evidence until the new row is in place.
+        slug = re.sub(r"[^\w-]+", "-", key.model, flags=re.ASCII).strip("-")[-80:]
+        relative = f"evidence/{key.task}/{slug}-{key.precision.dtype}-{sha256[:8]}.json"
+        row = {**fields, "moeval": {**fields["moeval"], "evidence": relative, "sha256": sha256}}
+        with files.writing(self.folder), FileLock(self._lock_file(key.task)):
+            text = self._text(key.task)
+            index, old = self._match(key, text)
+            origin = old.row.moeval if old else None
+            if origin and "drift_multiple" in origin.model_fields_set:
+                row["moeval"]["drift_multiple"] = origin.drift_multiple
+            replaced = self._inside(origin.evidence, old.location) if old and origin and origin.evidence else None
+            text = put_row(text, key.model, index, row, str(self.file(key.task)))
+            # Under the lock, or a writer that is replacing an equal row could remove these before the row is in place.
+            write_atomically(self.folder / relative, content)
+            if answers:
+                packed = gzip.compress(json.dumps({"format": 1, "answers": answers}).encode(), mtime=0)
+                write_atomically(_answers_file(self.folder / relative), packed)
+            rewrite_text(self.file(key.task), text, listings.MAX_BYTES)
+            if replaced and replaced.name not in text:
+                replaced.unlink(missing_ok=True)
+                _answers_file(replaced).unlink(missing_ok=True)
+        return self.file(key.task)
+
+    def _lock_file(self, task: str) -> Path:
+        return self.folder / f".{task}.lock"
+
+    def _version(self, task: str) -> tuple[int, int, int] | None:
+        try:
+            state = self.file(task).stat()
+        except OSError:
+            return None
+        return state.st_ino, state.st_ctime_ns, state.st_size
+
+    def _read(self, key: Key, with_evidence: bool) -> Reference | None:
         _, found = self._match(key, self._text(key.task))
         origin = found.row.moeval if found else None
         if not (found and with_evidence and origin and origin.evidence):
@@ -52,52 +127,20 @@ class Store:
         _refuse_edited_row(found, evidence, key)
         return replace(found, evidence=evidence, answers=_read_answers(path))
 
-    def record(self, key: Key, fields: dict[str, Any], evidence: Evidence, answers: Mapping[str, str]) -> Path:
-        """Add or replace the row for `key`, keeping comments, other rows and this row's own overrides."""
-        content = evidence.model_dump_json().encode()
-        sha256 = hashlib.sha256(content).hexdigest()
-        # Named after its content, so that the old row keeps its evidence until the new row is in place.
-        slug = re.sub(r"[^\w-]+", "-", key.model, flags=re.ASCII).strip("-")[-80:]
-        relative = f"evidence/{key.task}/{slug}-{key.precision.dtype}-{sha256[:8]}.json"
-        write_atomically(self.folder / relative, content)
-        if answers:
-            packed = gzip.compress(json.dumps({"format": 1, "answers": answers}).encode(), mtime=0)
-            write_atomically(_answers_file(self.folder / relative), packed)
-        row = {**fields, "moeval": {**fields["moeval"], "evidence": relative, "sha256": sha256}}
-        with FileLock(self._lock_file(key.task)):
-            text = self._text(key.task)
-            index, old = self._match(key, text)
-            origin = old.row.moeval if old else None
-            if origin and "drift_multiple" in origin.model_fields_set:
-                row["moeval"]["drift_multiple"] = origin.drift_multiple
-            replaced = self._inside(origin.evidence, old.location) if old and origin and origin.evidence else None
-            text = put_row(text, key.model, index, row, str(self.file(key.task)))
-            rewrite_text(self.file(key.task), text, yamlfile.MAX_BYTES)
-            if replaced and replaced.name not in text:
-                replaced.unlink(missing_ok=True)
-                _answers_file(replaced).unlink(missing_ok=True)
-        return self.file(key.task)
-
-    def _lock_file(self, task: str) -> Path:
-        return self.folder / f".{task}.lock"
-
     def _text(self, task: str) -> str:
         path = self.file(task)
-        return read_text(path, yamlfile.MAX_BYTES) if path.exists() else ""
+        return read_text(path, listings.MAX_BYTES) if path.exists() else ""
 
+    @_collector_paused()
     def _match(self, key: Key, text: str) -> tuple[int | None, Reference | None]:
         """The row for `key`, without its evidence, and its place among the model's rows."""
         path = self.file(key.task)
-        document = yamlfile.load_yaml(text, str(path), last_key_wins=True)
-        if document is None:
+        listed = listings.parse_listings(text, str(path))
+        if not (own := listed.models.get(key.model)):
             return None, None
-        if not isinstance(document, Mapping):
-            raise BadInput(f"{path}: expected model names, each with a list of rows")
-        _refuse_stray_rows(document, path)
-        entries: Any = document.get(key.model) or []
-        locations = [f"{path}:{entries.lc.item(index)[0] + 1}" for index in range(len(entries))]
-        parsed = [parse_row(yamlfile.plain(entry), where) for entry, where in zip(entries, locations, strict=True)]
-        warnings = _earlier_listings(text, key.model, path)
+        locations = [f"{path}:{line}" for line in own.row_lines]
+        parsed = [parse_row(entry, where) for entry, where in zip(own.rows or [], locations, strict=True)]
+        warnings = _earlier_listings(listed.hidden, key.model, path)
         rows = [row for row, _ in parsed]
         index = key.find(rows)
         if index is None:
@@ -114,17 +157,9 @@ class Store:
         return path
 
 
-def _refuse_stray_rows(document: Any, path: Path) -> None:
-    """Checked for every model, so that a mis-indented row cannot pass for a missing one."""
-    for model, entries in document.items():
-        if entries is not None and not isinstance(entries, list):
-            line = document.lc.key(model)[0] + 1
-            raise BadInput(f"{path}:{line}: expected a list of rows under {model!r}, each starting with '- '")
-
-
-def _earlier_listings(text: str, model: str, path: Path) -> list[str]:
+def _earlier_listings(hidden: list[listings.Listing], model: str, path: Path) -> list[str]:
     """Warnings. TensorRT-LLM's files list some models twice; ours do only by mistake, as after a merge."""
-    earlier = yamlfile.overridden(text, model)
+    earlier = [(listing.line, listing.rows) for listing in hidden if listing.model == model]
     for line, rows in earlier:
         if isinstance(rows, list) and any(isinstance(row, dict) and "moeval" in row for row in rows):
             raise BadInput(f"{path}:{line}: {model!r} is listed again below, which hides these rows; join the two")
@@ -163,11 +198,5 @@ def _read_answers(evidence: Path) -> dict[str, str]:
     path = _answers_file(evidence)
     if not path.exists():
         return {}
-    try:
-        with gzip.open(path) as file:
-            content = file.read(MAX_ANSWERS_BYTES + 1)
-    except (OSError, EOFError, zlib.error):
-        raise BadInput(f"{path} is truncated or corrupt; restore it, or delete it: it is optional") from None
-    if len(content) > MAX_ANSWERS_BYTES:
-        raise BadInput(f"{path} unpacks to more than the limit of {MAX_ANSWERS_BYTES // 2**20} MB")
+    content = files.read_gzip(path, MAX_ANSWERS_BYTES, "; restore it, or delete it: it is optional")
     return parse_json(_Answers, content, str(path)).answers

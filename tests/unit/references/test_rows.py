@@ -162,7 +162,7 @@ DEEP_ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in r
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("#" * 2**20 + "\n", "larger than the limit of 1 MB"),
+        ("#" * 2**23 + "\n", "larger than the limit of 8 MB"),
         ("m: " + "[" * 5000, "nested more than 32"),
         (DEEP_ALIASES, "nested more than 32"),
         (ALIAS_BOMB, "over 200,000 values"),
