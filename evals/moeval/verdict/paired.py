@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from scipy import optimize, stats
 
-from moeval.verdict.results import PairedFinding
+from moeval.verdict.results import Interval, PairedFinding
 
 ALPHA = 0.0006  # for a case; its tasks share it
 POWER = 0.8
@@ -44,6 +44,24 @@ def smallest_drop(count: int, churn: float, alpha: float) -> float | None:
     return 100 * optimize.brentq(lambda drop: power(count, churn, drop, alpha) - POWER, 1e-9, largest, xtol=1e-5)
 
 
+def difference_interval(changes: Sequence[float]) -> Interval:
+    """95%, in points, for the mean of changes from -1 to 1. Few flips, or none, do not make it narrow."""
+    return 100 * _lower_bound(np.array(changes)), -100 * _lower_bound(-np.array(changes))
+
+
+def _lower_bound(changes: np.ndarray) -> float:
+    """A Bayesian bootstrap of the changes and one more lost item, which stands for losses that the sample missed.
+
+    On scores of 0 and 1 that is Clopper and Pearson's bound. Its first three moments are known, so nothing is drawn.
+    """
+    values = np.append(changes, -1.0)
+    count, spread = len(values), values.std()
+    if not spread:
+        return -1.0
+    skew = 2 * np.mean(((values - values.mean()) / spread) ** 3) * math.sqrt(count + 1) / (count + 2)
+    return max(-1.0, float(stats.pearson3.ppf(0.025, skew, values.mean(), spread / math.sqrt(count + 1))))
+
+
 def check_paired(old: Mapping[str, float], new: Mapping[str, float], alpha: float, chance: float) -> PairedFinding:
     """`old` and `new` give item scores from 0 to 1, higher being better. `chance` is a guesser's score."""
     changes = {item: new[item] - old[item] for item in sorted(new)}
@@ -51,7 +69,6 @@ def check_paired(old: Mapping[str, float], new: Mapping[str, float], alpha: floa
     gained = [item for item, change in changes.items() if change > 0]
     values = 100 * np.array(list(changes.values()))
     count, difference = len(values), float(values.mean())
-    radius = stats.t.ppf(0.975, count - 1) * values.std(ddof=1) / math.sqrt(count) if count > 1 else 200
     p_value = sign_flip_p_value(list(changes.values()))
     right = math.fsum(old[item] for item in new)
     guessing = [-1.0] * round(right * (1 - chance)) + [1.0] * round((count - right) * chance)
@@ -61,7 +78,7 @@ def check_paired(old: Mapping[str, float], new: Mapping[str, float], alpha: floa
         lost=lost,
         gained=gained,
         difference=difference,
-        interval=(max(-100, difference - radius), min(100, difference + radius)),
+        interval=difference_interval(list(changes.values())),
         p_value=p_value,
         alpha=alpha,
         smallest_drop=smallest_drop(count, 2 * min(len(lost), len(gained)) / count, alpha),

@@ -3,6 +3,8 @@
 import math
 from statistics import NormalDist
 
+from scipy import stats
+
 from moeval.references.rows import Row
 from moeval.verdict.results import Interval, ScoreFinding
 
@@ -28,7 +30,8 @@ def check_score(measured: float, count: int, reference: float, row: Row, chance:
 
 def wilson_interval(score: float, count: int) -> Interval:
     """95%, in points."""
-    share, spread = score / 100, _z(0.975) ** 2 / count
-    centre = (share + spread / 2) / (1 + spread)
-    radius = math.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
-    return max(0.0, 100 * (centre - radius)), min(100.0, 100 * (centre + radius))
+    right = score / 100 * count
+    tally = stats.binomtest(round(right), count)
+    tally.k = right  # scipy's test takes a whole count, but its Wilson interval holds for a fractional one too
+    low, high = tally.proportion_ci(method="wilson")
+    return max(0.0, 100 * float(low)), min(100.0, 100 * float(high))

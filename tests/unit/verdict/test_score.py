@@ -40,3 +40,10 @@ def test_a_threshold_that_a_guesser_clears_is_blind(row):
 def test_the_interval_is_scipys(right, count):
     low, high = stats.binomtest(right, count).proportion_ci(method="wilson")
     assert wilson_interval(100 * right / count, count) == pytest.approx((100 * low, 100 * high), abs=1e-9)
+
+
+@pytest.mark.parametrize(("right", "count"), [(0.25, 1), (0.5, 10), (7.5, 10), (31.5, 32), (1186.5, 1319)])
+def test_a_fractional_count_is_not_rounded(right, count):
+    for end in wilson_interval(100 * right / count, count):
+        error = (end * (100 - end) / count) ** 0.5
+        assert abs(100 * right / count - end) / error == pytest.approx(stats.norm.ppf(0.975), abs=1e-9)
