@@ -45,7 +45,8 @@ def compare(a: Side, b: Side, *, common: bool = False) -> Comparison:
     if not shared or (notes and not common):
         advice = ["--common pairs the items that both hold"] if shared else []
         return Comparison(outcome=Outcome.NOT_COMPARABLE, notes=notes + advice)
-    if reason := _other_protocol(a, b) or _other_prompts(a, b, [(old[item], new[item]) for item in shared]):
+    pairs = [(old[item], new[item]) for item in shared]
+    if reason := _other_protocol(a, b) or _other_prompts(a, b, pairs) or _other_answer_key(a, pairs):
         return Comparison(outcome=Outcome.NOT_COMPARABLE, notes=[reason])
 
     held = {name: [item.id for item in task.items if item.id in new] for name, task in a.tasks.items()}
@@ -109,3 +110,38 @@ def _other_prompts(a: Side, b: Side, pairs: list[tuple[Item, Item]]) -> str | No
         if items:
             return f"{len(items)} of {len(pairs)} items, such as {items[0]}, {how}"
     return None
+
+
+def _other_answer_key(a: Side, pairs: list[tuple[Item, Item]]) -> str | None:
+    if a.kind == "log":  # its targets are compared with its prompts
+        return None
+    if items := [old.id for old, new in pairs if old.gold_hash and new.gold_hash and old.gold_hash != new.gold_hash]:
+        return (
+            f"{len(items)} of {len(pairs)} items, such as {items[0]}, have other gold answers: the answer key changed"
+        )
+    thinking = {
+        i.id for task in a.tasks.values() if task.protocol and task.protocol.think_end_token for i in task.items
+    }
+    undigested = [(old, new) for old, new in pairs if not (old.gold_hash and new.gold_hash)]
+    if items := [old.id for old, new in undigested if _marked_differently(old, new, old.id in thinking)]:
+        return (
+            f"{len(items)} of {len(pairs)} items, such as {items[0]}, have the same answer and another score: "
+            "the answer key or its scoring changed"
+        )
+    return None
+
+
+def _marked_differently(old: Item, new: Item, thinking: bool) -> bool:
+    """Whether one answer got two scores, which no engine can cause."""
+    if "length" in (old.finish_reason, new.finish_reason) and (thinking or old.text is None):
+        return False  # unfinished reasoning, or choices that a server did not list, score 0 under any key
+    if old.text is not None:
+        return old.text == new.text and old.score != new.score
+    if not (old.choices and new.choices) or len(old.choices) < 2:
+        return False  # a lone choice is scored by whether it was greedy, which a run does not hold
+    scores = {name: {value, new.metrics[name]} for name, value in old.metrics.items()}
+    same_pick = old.choices.index(max(old.choices)) == new.choices.index(max(new.choices))
+    # The likeliest choice alone decides `acc`, unless a task reports a probability under that name.
+    return (same_pick and scores.get("acc,none") == {0, 1}) or (
+        old.choices == new.choices and any(len(scores.get(name, ())) > 1 for name in ("acc,none", "acc_norm,none"))
+    )

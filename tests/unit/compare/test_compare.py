@@ -8,8 +8,10 @@ from moeval.cli.app import app
 from moeval.compare import sides
 from moeval.errors import BadInput
 from moeval.tasks.spec import Protocol
-from unit.verdict.builders import items, right, run, task_run
+from moeval.verdict.results import Outcome
+from unit.verdict.builders import PROTOCOL, items, right, run, task_run
 
+THINKING = Protocol(num_fewshot=5, think_end_token="</think>")
 DATE = "2026-01-02T03-04-05.678"
 
 
@@ -99,6 +101,66 @@ def test_runs_with_other_prompts_are_refused_with_the_reason(save, item, task, r
     assert (status, reason in text) == (2, True)
 
 
+def with_first(save, side, score, protocol=PROTOCOL, **fields):
+    first, *rest = items([score, *right(80, 99)], "x")
+    return save(
+        side, run(x=task_run([first.model_copy(update=fields), *rest]).model_copy(update={"protocol": protocol}))
+    )
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "new_score"),
+    [
+        ({"gold_hash": "one"}, {"gold_hash": "other"}, 1),
+        ({"text": "7"}, {"text": "7"}, 0),
+        ({"text": "7", "finish_reason": "length"}, {"text": "7", "gold_hash": "one"}, 0),
+        ({"choices": [-1, -2]}, {"choices": [-1.5, -1.6]}, 0),
+        (
+            {"choices": [-1, -2], "metrics": {"acc_norm,none": 1}},
+            {"choices": [-1, -2], "metrics": {"acc_norm,none": 0}},
+            0,
+        ),
+    ],
+)
+def test_runs_scored_against_other_answer_keys_are_not_comparable(save, a, b, new_score):
+    files = with_first(save, "a", 1, **a), with_first(save, "b", new_score, **b)
+    for order in (files, files[::-1]):
+        status, result = compare(*order, "--json")
+        assert (status, result["outcome"]) == (2, Outcome.NOT_COMPARABLE)
+        assert all(part in result["notes"][0] for part in ("answer key", "x/0"))
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ({"gold_hash": "one", "text": "7"}, {"gold_hash": "one", "text": "7"}),
+        ({"gold_hash": "one", "text": "7"}, {"text": "8"}),
+        ({"choices": [-1, -2]}, {"choices": [-2, -1]}),
+        ({"choices": [-1]}, {"choices": [-1]}),
+        ({"choices": [-1, -2]}, {"choices": [-9, -9], "finish_reason": "length"}),
+        ({"choices": [-1, -2], "metrics": {"acc,none": 0.7}}, {"choices": [-1, -3], "metrics": {"acc,none": 0.9}}),
+        (
+            {"choices": [-1, -2], "metrics": {"acc_norm,none": 1}},
+            {"choices": [-1, -3], "metrics": {"acc_norm,none": 0}},
+        ),
+        ({"text": "7", "protocol": THINKING}, {"text": "7", "finish_reason": "length", "protocol": THINKING}),
+    ],
+    ids=[
+        "one key",
+        "text",
+        "choice",
+        "greedy or not",
+        "no choice listed",
+        "probability",
+        "by length",
+        "still thinking",
+    ],
+)
+def test_a_score_that_the_answer_explains_is_judged(save, a, b):
+    status, result = compare(with_first(save, "a", 1, **a), with_first(save, "b", 0, **b), "--json")
+    assert (status, result["overall"]["paired"]["lost"]) == (0, ["x/0"])
+
+
 def test_logs_pair_as_files_or_folders_over_both_filters(log, tmp_path):
     a, b = log("a", right(80, 100)), log("b", right(60, 100))
     status, result = compare(a, b, "--json")
@@ -168,7 +230,7 @@ def test_a_damaged_log_is_named(log, monkeypatch, damage, message):
     ("damage", "message"),
     [
         (lambda text: text[:-20], "truncated or corrupt"),
-        (lambda text: text.replace('"format":2', '"format":3'), "format 3 is newer"),
+        (lambda text: text.replace('"format":', '"format":9', 1), r"format 9\d is newer"),
         (lambda text: text.replace('"weights":"0123"', '"weights":"random"'), "random weights"),
         (lambda text: text + " " * 2**20, "larger than the limit of 1 MB"),
     ],
