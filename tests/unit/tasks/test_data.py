@@ -1,3 +1,5 @@
+import csv
+import io
 import json
 
 import pyarrow as pa
@@ -50,6 +52,51 @@ def test_files_as_people_save_them_read_alike_and_none_stays_text(tmp_path, way)
     assert_whole(authors_layout(tmp_path / "my data", SAVED_AS[way]))
 
 
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("heading", ["", "sep={}\r\n", '\ufeff"SEP={}"\r\n'])
+def test_a_csv_reads_alike_with_any_separator_that_spreadsheets_use(tmp_path, separator, heading):
+    cells = ["a, b, c, d, e, A", "1;2;3;4;5;B", "1,5", 'a\t"b"', "x\ny"]
+    csv.writer(saved := io.StringIO(), delimiter=separator).writerows([[*cells, "C"], [""] * 6] * 2)
+    write(
+        authors_layout(tmp_path) / "mmlu/test/anatomy_test.csv", (heading.format(separator) + saved.getvalue()).encode()
+    )
+    assert data.mmlu(tmp_path, "anatomy")["test"] == [{"question": cells[0], "choices": cells[1:], "answer": 2}] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("q;a;b;c;d;A\nq;a;b;c;A\n", ":2: expected .* semicolons"),
+        ("q;a;b;c;d;A\nq,a,b,c,d,A\n", ":2: expected"),
+        ("sep=;\nq,a,b,c,d,A\n", ":2: expected .* semicolons"),
+        ("q,a,b,c,d,A\nq,,b,c,d,A\n", ":2: .*empty"),
+        ("q; a; b; c; d; A\n", ":1: remove the spaces after the semicolons"),
+        ("q,a\tb,c\td,e\tf,g\th,\tA\n", "commas or tabs.*sep="),
+        ('"Hi" means\ta\tb\tc\td\tA\n', ":1: "),
+        ('"Hi" means,a,b,c,d,A\n', ":1: .*quote"),
+    ],
+)
+def test_a_csv_whose_cells_are_in_doubt_is_refused(tmp_path, text, message):
+    write(authors_layout(tmp_path) / "mmlu/test/anatomy_test.csv", text.encode())
+    with pytest.raises(BadInput, match=message):
+        data.mmlu(tmp_path, "anatomy")
+
+
+def test_shards_are_read_in_order_and_a_copy_does_not_stand_in_for_a_missing_one(tmp_path):
+    (folder := authors_layout(tmp_path) / "gsm8k/main").mkdir()
+    for index in (1, 0):
+        table = pa.Table.from_pylist(QUESTIONS[4 * index :][:4])
+        parquet.write_table(table, folder / f"test-0000{index}-of-00002.parquet")
+    assert_whole(tmp_path)
+    (second := folder / "test-00001-of-00002.parquet").write_bytes(b"PAR1")
+    with pytest.raises(BadInput, match=second.name):
+        data.gsm8k(tmp_path)
+    second.unlink()
+    parquet.write_table(table, folder / "test-00000-of-00002 (1).parquet")
+    with pytest.raises(BadInput, match="one of 2 test files, and its folder holds 1"):
+        data.gsm8k(tmp_path)
+
+
 def test_a_download_of_the_hubs_parquet_files_reads_alike(tmp_path):
     for folder, splits, rows in (
         ("mmlu/anatomy", ("dev", "test"), CHOICES),
@@ -70,7 +117,7 @@ def test_a_download_of_the_hubs_parquet_files_reads_alike(tmp_path):
     [
         ("gsm8k/test.jsonl", b'{"question": "a", "answer": "b"}\n{"question": "a", "ans', r"test\.jsonl:2: expected"),
         ("gsm8k/test.jsonl", b"", "is empty"),
-        ("mmlu/test/anatomy_test.csv", b"q;a;b;c;d;A\n", r"anatomy_test\.csv:1: expected"),
+        ("mmlu/test/anatomy_test.csv", b"q|a|b|c|d|A\n", r"anatomy_test\.csv:1: expected"),
         ("mmlu/test/anatomy_test.csv", b"question,A,B,C,D,answer\n", r"anatomy_test\.csv:1: expected"),
         ("mmlu/test/anatomy_test.csv", b'"' + b"x" * 200_000, r"anatomy_test\.csv:1: "),
         ("mmlu/test/anatomy_test.csv", CSV.encode("cp1252"), "not UTF-8"),
@@ -82,7 +129,7 @@ def test_a_download_of_the_hubs_parquet_files_reads_alike(tmp_path):
     ids=[
         "cut short",
         "empty",
-        "semicolons",
+        "bars",
         "header",
         "open quote",
         "cp1252",
