@@ -90,6 +90,7 @@ def _with_floors(kept: Probes, before: Probes | None, given: float | None, *, un
     """Later runs must leave their logits unrounded exactly if this one did."""
     same = before is not None and before.digest == kept.digest
     floors: dict[str, list[Distances | None]] = {}
+    about: dict[str, Any]
     if before is None or given is not None:
         floors["usual"] = [Distances(healthy=given or 0)] * len(kept.probes)
         floors["unrounded"] = floors["usual"]

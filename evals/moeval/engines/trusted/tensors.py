@@ -47,8 +47,7 @@ class Tensors:
         for name in sorted(self.in_fp8):
             if checkpoint.quant_algo is None:
                 raise BadInput(f"cannot load {self.folder}: {name} is in FP8, and config.json declares no quantisation")
-            *stacked, rows, columns = [1, *shapes[name]]
-            if shapes.get(name + _SCALE) != [*stacked[1:], -(-rows // fp8.BLOCK), -(-columns // fp8.BLOCK)]:
+            if shapes.get(name + _SCALE) != shapes[name][:-2] + [-(-side // fp8.BLOCK) for side in shapes[name][-2:]]:
                 raise BadInput(f"cannot load {self.folder}: it lacks the scales of {name}, one for each 128×128 block")
         self.values = sum(map(math.prod, shapes.values()))
         self.names = [
