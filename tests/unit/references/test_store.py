@@ -141,8 +141,8 @@ def test_evidence_may_gain_a_final_newline_and_no_other_change(stored):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: data.update(format=3), "format 3 is newer"),
-        (lambda data: data.update(items={}), "items"),
+        (lambda data: data.update(format=99), "format 99 is newer"),
+        (lambda data: data.update(items={}, drift=None), "items"),
         (lambda data: data["items"]["task"]["scores"].pop(), "differ in length"),
         (lambda data: data["items"]["task"].update(digests=["", ""]), "digests"),
         (lambda data: data["drift"].update(probes=[]), "probes"),
