@@ -1,18 +1,19 @@
-"""Experts layers of real models' shapes, with random weights and routing."""
+"""Experts layers of real models' shapes, with random weights and routes."""
 
 from typing import NamedTuple
 
 import torch
 
-from moestack.moe.weights import Activation, ExpertWeights, Projection
-from moestack.twins.fp8 import quantize
+from moestack.activation import Activation
+from moestack.quant.fp8 import quantize
+from moestack.weights import ExpertWeights, Projection
 
 
 class Shape(NamedTuple):
     experts: int
     top_k: int
     hidden: int
-    width: int
+    intermediate_size: int
 
 
 SHAPES = {
@@ -35,12 +36,15 @@ def random_weights(shape: Shape, *, fp8: bool) -> ExpertWeights:
         values, scales = map(torch.stack, zip(*map(quantize, weight), strict=True))
         return Projection(values.view(shape.experts, -1, depth), scale=scales.unflatten(0, (-1, parts)))
 
-    gate_up, down = projection(2, shape.width, shape.hidden), projection(1, shape.hidden, shape.width)
+    gate_up, down = (
+        projection(2, shape.intermediate_size, shape.hidden),
+        projection(1, shape.hidden, shape.intermediate_size),
+    )
     return ExpertWeights(gate_up, down, Activation("silu"))
 
 
 def random_tokens(shape: Shape, tokens: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Hidden states, expert ids and routing weights."""
+    """Hidden states, expert ids and top-k weights."""
     torch.manual_seed(tokens)
     scores, ids = torch.randn(tokens, shape.experts, device="cuda").topk(shape.top_k)
     return torch.randn(tokens, shape.hidden, dtype=torch.bfloat16, device="cuda"), ids, scores.softmax(-1).bfloat16()

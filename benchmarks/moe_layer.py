@@ -16,10 +16,10 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import card
 from layers import SHAPES, Shape, random_tokens, random_weights
-from moestack.moe.fused import fused
-from moestack.moe.vanilla import vanilla
-from moestack.moe.weights import ExpertWeights
-from moestack.runtime.workspace import Workspace
+from moestack.layers.backends.fused import fused
+from moestack.layers.backends.vanilla import vanilla
+from moestack.layers.workspace import Workspace
+from moestack.weights import ExpertWeights
 
 TOKENS = (1, 16, 256, 2048, 8192)
 Layer = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -28,7 +28,11 @@ Layer = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 def peers(shape: Shape, weights: ExpertWeights) -> dict[str, tuple[Layer, bool]]:
     """Each installed peer, and whether a graph can capture it."""
     gate_up, down = weights.gate_up.stacked, weights.down.stacked
-    sizes = {"num_local_experts": shape.experts, "hidden_size": shape.hidden, "intermediate_size": shape.width}
+    sizes = {
+        "num_local_experts": shape.experts,
+        "hidden_size": shape.hidden,
+        "intermediate_size": shape.intermediate_size,
+    }
     with torch.device("meta"):
         stock = MixtralExperts(MixtralConfig(**sizes, experts_implementation="grouped_mm"))
     stock.load_state_dict({"gate_up_proj": gate_up, "down_proj": down}, assign=True)
@@ -37,16 +41,19 @@ def peers(shape: Shape, weights: ExpertWeights) -> dict[str, tuple[Layer, bool]]
         from liger_kernel.ops.fused_moe import LigerFusedMoEFunction as Liger
 
         name = "Liger (untuned)" if os.environ.get("LIGER_FUSED_MOE_AUTOTUNE") == "0" else "Liger"
-        found[name] = (lambda x, ids, routing: Liger.apply(x, gate_up, down, ids.int(), routing), False)
+        found[name] = (lambda x, ids, topk_weights: Liger.apply(x, gate_up, down, ids.int(), topk_weights), False)
     if importlib.util.find_spec("vllm"):
         from vllm.model_executor.layers.fused_moe import fused_experts
 
-        found["vLLM"] = (lambda x, ids, routing: fused_experts(x, gate_up, down, routing.float(), ids.int()), True)
+        found["vLLM"] = (
+            lambda x, ids, topk_weights: fused_experts(x, gate_up, down, topk_weights.float(), ids.int()),
+            True,
+        )
     return found
 
 
 def floor(shape: Shape, ids: torch.Tensor, limits: card.Limits) -> float:
-    expert = 3 * shape.hidden * shape.width
+    expert = 3 * shape.hidden * shape.intermediate_size
     return limits.floor(2 * ids.numel() * expert, 2 * (len(ids.unique()) * expert + 2 * len(ids) * shape.hidden))
 
 

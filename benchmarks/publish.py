@@ -59,13 +59,13 @@ def detection_tables() -> None:
 
     def described(row: dict[str, Any]) -> list[object]:
         fault = CATALOG[row["name"].partition("=")[0]]
-        needs = f" Needs {', '.join(need.text for need in fault.needs)}." if fault.needs else ""
+        needs = f" Needs {', '.join(trigger.text for trigger in fault.triggers)}." if fault.triggers else ""
         second = f"; in float32: {caught_by(again[row['name']])}" if row["name"] in again else ""
         peers = ", ".join(gate for gate in GATES[1:] if gate in row["alarms"])
         drop = "" if row.get("nan") else f"{max(0, row['drop']):.1f}"
         return [
             f"`{row['name']}`",
-            f"{fault.plant.__doc__}{needs}",
+            f"{fault.inject.__doc__}{needs}",
             drop,
             row.get("ratio", ""),
             caught_by(row) + second,

@@ -15,13 +15,13 @@ from triton.runtime.errors import OutOfResources
 
 import card
 from layers import SHAPES, Shape, random_tokens, random_weights
-from moestack import twins
+from moestack import reference
 from moestack.kernels.experts import launch_matmul
 from moestack.kernels.tiles import TABLE, Problem, Tile, table
-from moestack.moe.weights import ExpertWeights
+from moestack.weights import ExpertWeights
 
 TOKENS = (1, 16, 256, 512, 1024, 2048, 8192)
-# rows, columns, depth, warps, stages, swap, and bulk if it is on
+# rows, columns, depth, warps, stages, swap, and TMA if it is on
 CANDIDATES = {
     False: [
         (16, 32, 256, 4, 4, 0), (16, 64, 128, 4, 4, 1), (16, 128, 128, 4, 3, 1),
@@ -41,18 +41,18 @@ CANDIDATES = {
 }  # fmt: skip
 
 
-def products(shape: Shape, weights: ExpertWeights, tokens: int) -> Iterator[tuple[Problem, list[Any]]]:
-    """The layer's two matrix products, each with its arguments. The last is the output, holding the right answer."""
+def matmuls(shape: Shape, weights: ExpertWeights, tokens: int) -> Iterator[tuple[Problem, list[Any]]]:
+    """The layer's two matmuls, each with its arguments. The last is the output, holding the right answer."""
     values, ids, _ = random_tokens(shape, tokens)
-    order, starts = twins.group_by_expert(ids, shape.experts)
-    for projection, activation, width in (
-        (weights.gate_up, weights.activation, shape.width),
+    order, starts = reference.group_by_expert(ids, shape.experts)
+    for projection, activation, outputs in (
+        (weights.gate_up, weights.activation, shape.intermediate_size),
         (weights.down, None, shape.hidden),
     ):
-        operand = (values, None) if projection.scale is None else twins.quantize_rows(values)
-        values = values.new_empty(ids.numel(), width)
+        operand = (values, None) if projection.scale is None else reference.quantize_rows(values)
+        values = values.new_empty(ids.numel(), outputs)
         arguments = [*operand, projection, activation, order, starts, values]
-        twins.expert_matmul(*arguments)
+        reference.expert_matmul(*arguments)
         weight = projection.stacked
         yield (
             Problem(weight.itemsize, activation is not None, ids.numel() / shape.experts, *weight.shape[1:]),
@@ -64,7 +64,7 @@ def compile_tile(fp8: bool, tile: Tile) -> bool:
     """Fills Triton's cache on disk, for depths that the tile divides and those that it does not."""
     try:
         for shape in (Shape(2, 1, 256, 256), Shape(2, 1, 256, 192)):
-            for _, arguments in products(shape, random_weights(shape, fp8=fp8), 1):
+            for _, arguments in matmuls(shape, random_weights(shape, fp8=fp8), 1):
                 launch_matmul(tile, *arguments)
     except OutOfResources:
         return False
@@ -92,7 +92,7 @@ def main(bf16: bool = True) -> None:
     entries = [] if bf16 else [entry for entry in table() if entry[0].itemsize > 1]
     for (name, shape), fp8 in itertools.product(SHAPES.items(), precisions):
         weights, tiles = random_weights(shape, fp8=fp8), [tile for kind, tile in candidates if kind == fp8]
-        for problem, arguments in (pair for tokens in TOKENS for pair in products(shape, weights, tokens)):
+        for problem, arguments in (pair for tokens in TOKENS for pair in matmuls(shape, weights, tokens)):
             timed = fastest(problem, arguments, tiles)
             print(name, *problem[:3], *(f"{1e6 * time:.0f}us{list(map(int, tile))}" for time, tile in timed))
             entries.append((problem, timed[0][1]))

@@ -3,15 +3,15 @@
 import torch
 
 import tiny_models as tiny
+from moestack.layers.collectives import Group
+from moestack.layers.context import Context
 from moestack.loading.model import load_model
-from moestack.runtime.collectives import Group
-from moestack.runtime.context import Context
 
 WIDE = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 16, "num_experts_per_tok": 8, "head_dim": 128}
 
 
 def working_memory(layers, batch_sizes):
-    """What is reserved once the engine has run, beyond what loading reserved and the cache."""
+    """What is reserved once the executor has run, beyond what loading reserved and the cache."""
     config = tiny.config_of("qwen3_moe", num_hidden_layers=layers, mlp_only_layers=[], **WIDE)
     loaded = []
 
@@ -20,8 +20,8 @@ def working_memory(layers, batch_sizes):
         loaded.append(torch.cuda.memory_reserved())
 
     settings = {"cuda_graph_config": {"batch_sizes": batch_sizes}, "kv_cache_config": {"max_tokens": 64}}
-    with tiny.engine(None, config, dtype="bfloat16", max_batch_size=256, hooks=(note,), **settings) as engine:
-        engine.run(tiny.jobs())
+    with tiny.executor(None, config, dtype="bfloat16", max_batch_size=256, hooks=(note,), **settings) as executor:
+        executor.run(tiny.requests())
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved() - loaded[0]
 
@@ -32,8 +32,13 @@ def loading_peak(folder, mode):
         "quantising": {"quant_algo": "FP8_BLOCK_SCALES"},
         "sharding": {"tp_size": 2, "moe_tp_size": 2, "distributed_backend": "gloo"},
     }[mode]
-    recipe = tiny.recipe(folder, **settings)
+    runner_config = tiny.runner_config(folder, **settings)
     group = Group(1, 2, attention_dp=False) if mode == "sharding" else None
-    model = load_model(folder, recipe.model, recipe.config, Context(recipe.config, torch.device("cuda", 0), group))
+    model = load_model(
+        folder,
+        runner_config.model,
+        runner_config.settings,
+        Context(runner_config.settings, torch.device("cuda", 0), group),
+    )
     assert not [name for name, _ in model.named_parameters() if ".experts." in name]
     return torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()

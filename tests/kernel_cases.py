@@ -1,4 +1,4 @@
-"""Each Triton kernel against its twin, at any size. The interpreter runs small sizes and a GPU all of them."""
+"""Each Triton kernel against its reference op, at any size. The interpreter runs small sizes and a GPU all of them."""
 
 from dataclasses import replace
 
@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from moestack import kernels, twins
+from moestack import kernels, reference
+from moestack.activation import Activation
 from moestack.kernels.experts import launch_matmul
-from moestack.moe.weights import Activation, ExpertWeights, Projection
+from moestack.quant.fp8 import dequantize, quantize
 from moestack.runtime.batch import padding
-from moestack.twins.fp8 import dequantize, quantize
+from moestack.weights import ExpertWeights, Projection
 from tiny_models import DEVICE
 
 RMS_LIMITS = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
@@ -35,7 +36,7 @@ def randn(*shape, dtype=torch.float32):
     return torch.randn(shape, device=DEVICE).to(dtype)
 
 
-def routing(tokens, experts, top_k):
+def routes(tokens, experts, top_k):
     """Expert 1 is always empty, and some pairs are switched off."""
     scores = randn(tokens, experts).index_fill(1, torch.tensor([1], device=DEVICE), -torch.inf)
     weights, ids = scores.softmax(-1).topk(top_k)
@@ -43,7 +44,7 @@ def routing(tokens, experts, top_k):
     return ids, weights
 
 
-def expert_weights(experts, size, width, dtype, *, activation=None, bias=False, fp8=False):
+def expert_weights(experts, size, intermediate_size, dtype, *, activation=None, bias=False, fp8=False):
     def projection(parts, rows, depth):
         # Blocks of unlike size, so that a scale from the wrong block shows.
         spread = (1 + torch.arange(rows, device=DEVICE)[:, None] // 128 % 3) / (
@@ -58,47 +59,49 @@ def expert_weights(experts, size, width, dtype, *, activation=None, bias=False, 
             torch.stack(values).view(experts, -1, depth), biases, torch.stack(scales).unflatten(0, (-1, parts))
         )
 
-    return ExpertWeights(projection(2, width, size), projection(1, size, width), activation or Activation("silu"))
+    return ExpertWeights(
+        projection(2, intermediate_size, size), projection(1, size, intermediate_size), activation or Activation("silu")
+    )
 
 
 def check_grouping(tokens, experts, top_k):
-    ids, _ = routing(tokens, experts, top_k)
-    (order, starts), (expected, expected_starts) = (ops.group_by_expert(ids, experts) for ops in (kernels, twins))
+    ids, _ = routes(tokens, experts, top_k)
+    (order, starts), (expected, expected_starts) = (ops.group_by_expert(ids, experts) for ops in (kernels, reference))
     assert starts.tolist() == expected_starts.tolist()
     assert order[: starts[-1]].tolist() == expected[: starts[-1]].tolist()
 
 
 def check_matmuls(tokens, top_k, weights, dtype, tile=None):
-    ids, _ = routing(tokens, weights.experts, top_k)
-    order, starts = twins.group_by_expert(ids, weights.experts)
-    _, size, width = weights.down.weight.shape
+    ids, _ = routes(tokens, weights.experts, top_k)
+    order, starts = reference.group_by_expert(ids, weights.experts)
+    _, size, intermediate_size = weights.down.weight.shape
     steps = [
-        (weights.gate_up, weights.activation, randn(tokens, size, dtype=dtype), width),
-        (weights.down, None, randn(ids.numel(), width, dtype=dtype), size),
+        (weights.gate_up, weights.activation, randn(tokens, size, dtype=dtype), intermediate_size),
+        (weights.down, None, randn(ids.numel(), intermediate_size, dtype=dtype), size),
     ]
     for projection, activation, values, outputs in steps:
-        operand = (values, None) if projection.scale is None else twins.quantize_rows(values)
+        operand = (values, None) if projection.scale is None else reference.quantize_rows(values)
         actual, expected = torch.full((2, ids.numel(), outputs), torch.nan, dtype=dtype, device=DEVICE)
         arguments = (*operand, projection, activation, order, starts)
         launch_matmul(tile, *arguments, actual) if tile else kernels.expert_matmul(*arguments, actual)
-        twins.expert_matmul(*arguments, expected)
+        reference.expert_matmul(*arguments, expected)
         assert torch.equal(actual.isnan(), expected.isnan())  # exactly the routed rows are written
         assert_near(actual.nan_to_num(), expected.nan_to_num())
 
 
 def check_combine(tokens, top_k, size, dtype):
-    ids, weights = routing(tokens, top_k + 2, top_k)
+    ids, weights = routes(tokens, top_k + 2, top_k)
     outputs = randn(tokens * top_k, size, dtype=dtype).masked_fill(ids.view(-1, 1) < 0, torch.nan)
-    assert_near(kernels.combine(outputs, ids, weights), twins.combine(outputs, ids, weights))
+    assert_near(kernels.combine(outputs, ids, weights), reference.combine(outputs, ids, weights))
 
 
 def check_quantize(rows, width, dtype):
     values = randn(rows, width, dtype=dtype) * torch.arange(rows, 0, -1, device=DEVICE)[:, None]
     values[1:2] = 0
     if DEVICE == "cpu":  # the interpreter rounds to FP8 wrongly, so there it gets values that need no rounding
-        values = dequantize(*twins.quantize_rows(values), block_rows=1)
+        values = dequantize(*reference.quantize_rows(values), block_rows=1)
         values[values.abs() < 0.01 * values.abs().amax(1, keepdim=True)] = 0
-    (actual, scales), (expected, expected_scales) = kernels.quantize_rows(values), twins.quantize_rows(values)
+    (actual, scales), (expected, expected_scales) = kernels.quantize_rows(values), reference.quantize_rows(values)
     assert_near(scales, expected_scales)
     actual, expected = (dequantize(part, scales, block_rows=1) for part in (actual, expected))
     assert (actual - expected).norm() <= 0.005 * expected.norm()  # a tenth of FP8's own error
@@ -124,7 +127,7 @@ def check_attention(sequences, heads, kv_heads, key_dim, value_dim, dtype, *, wi
     query = randn(sum(counts), heads, key_dim, dtype=dtype)
     options = {"scale": key_dim**-0.5, "window": window, "sinks": randn(heads, dtype=dtype) if sinks else None}
     results = []
-    for ops in (kernels, twins):
+    for ops in (kernels, reference):
         cache = [part.new_full((tables.size, page, *part.shape[1:]), torch.nan) for part in (key, value)]
         out = query.new_full((len(query), heads, value_dim), torch.nan)
         ops.store_kv(key, value, *cache, slots)
@@ -142,8 +145,10 @@ def check_norms(rows, width, dtype):
         randn(width, dtype=dtype),
     )
     for arguments in ((weight, 1e-2), (None, 1e-6), (weight, 1e-6, residual)):
-        assert_near(kernels.rms_norm(values, *arguments), twins.rms_norm(values, *arguments))
-    for pair in zip(*(ops.add_rms_norm(values, weight, 1e-6, residual, 0.22) for ops in (kernels, twins)), strict=True):
+        assert_near(kernels.rms_norm(values, *arguments), reference.rms_norm(values, *arguments))
+    for pair in zip(
+        *(ops.add_rms_norm(values, weight, 1e-6, residual, 0.22) for ops in (kernels, reference)), strict=True
+    ):
         assert_near(*pair)
 
 
@@ -151,4 +156,4 @@ def check_rotate(tokens, heads, dim, dtype):
     values, angles = randn(tokens, heads, dim, dtype=dtype), randn(tokens, dim // 2)
     for table, norm in ((angles, ()), (angles.repeat(1, 2), (randn(dim, dtype=dtype), 1e-2))):
         arguments = (values, table.cos().to(dtype), table.sin().to(dtype), *norm)
-        assert_near(kernels.rotate(*arguments), twins.rotate(*arguments))
+        assert_near(kernels.rotate(*arguments), reference.rotate(*arguments))

@@ -9,10 +9,12 @@ import torch
 import transformers
 
 from moestack.config import StackConfig
+from moestack.models import architecture_of
+from moestack.quant import format_of
 from moestack.resolution import inspect_machine, resolve
-from moestack.runtime.engine import Engine
-from moestack.runtime.runner import Recipe
-from moestack.runtime.sequence import Job
+from moestack.runtime.executor import Executor
+from moestack.runtime.model_runner import RunnerConfig
+from moestack.runtime.sequence import Request
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCABULARY = 97
@@ -83,19 +85,19 @@ def saved(kind, **changes):
     return folder, model.eval()
 
 
-def recipe(folder, model_config=None, hooks=(), **settings):
+def runner_config(folder, model_config=None, hooks=(), **settings):
     model_config = (model_config or transformers.AutoConfig.from_pretrained(folder)).get_text_config()
     asked = StackConfig.model_validate(settings)
-    resolved = resolve(asked, model_config, inspect_machine(asked.device))
+    resolved = resolve(asked, architecture_of(model_config), format_of(asked), inspect_machine(asked.device))
     assert not resolved.fallbacks
-    return Recipe(folder, model_config, resolved.config, hooks)
+    return RunnerConfig(folder, model_config, resolved.config, hooks)
 
 
-def engine(folder, model_config=None, **settings):
-    return contextlib.closing(Engine(recipe(folder, model_config, **{"max_batch_size": 4} | settings)))
+def executor(folder, model_config=None, **settings):
+    return contextlib.closing(Executor(runner_config(folder, model_config, **{"max_batch_size": 4} | settings)))
 
 
-def jobs(lengths=(37, 41, 1, 20), steps=4):
+def requests(lengths=(37, 41, 1, 20), steps=4):
     """Prompts with a common start, each scored in prefill or through decode."""
     generator = torch.Generator().manual_seed(1)
 
@@ -104,7 +106,7 @@ def jobs(lengths=(37, 41, 1, 20), steps=4):
 
     start = draw(33)
     return [
-        Job((start + draw(length))[:length], steps, draw(steps), in_prefill=index % 2 == 1)
+        Request((start + draw(length))[:length], steps, draw(steps), in_prefill=index % 2 == 1)
         for index, length in enumerate(lengths)
     ]
 
@@ -116,7 +118,9 @@ def logprobs(stack, work):
 @torch.no_grad()
 def expected_logprobs(model, work):
     rows = []
-    for job in work:
-        logits = model(torch.tensor([job.prompt + job.forced[:-1]]), use_cache=False).logits[0, -job.steps :]
-        rows.append(logits.float().log_softmax(-1)[range(job.steps), job.forced])
+    for request in work:
+        logits = model(torch.tensor([request.prompt + request.forced[:-1]]), use_cache=False).logits[
+            0, -request.steps :
+        ]
+        rows.append(logits.float().log_softmax(-1)[range(request.steps), request.forced])
     return torch.stack(rows)

@@ -79,7 +79,7 @@ class StackConfig(_Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> "StackConfig":
-        if self.expert_groups * self.width_slices != self.tp_size:
+        if self.expert_groups * self.intermediate_slices != self.tp_size:
             raise ValueError(f"moe_ep_size × moe_tp_size must equal tp_size ({self.tp_size})")
         if self.cuda_graph_config.enabled is False and self.cuda_graph_config.piecewise:
             raise ValueError("cuda_graph_config.piecewise needs cuda_graph_config.enabled")
@@ -91,7 +91,7 @@ class StackConfig(_Section):
         return self.moe_ep_size or max(1, self.tp_size // (self.moe_tp_size or 1))
 
     @property
-    def width_slices(self) -> int:
+    def intermediate_slices(self) -> int:
         """`moe_tp_size`, derived if it was left out."""
         return self.moe_tp_size or max(1, self.tp_size // self.expert_groups)
 

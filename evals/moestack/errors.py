@@ -1,7 +1,7 @@
 """Failures that the stack can explain."""
 
 
-class Refused(Exception):
+class InvalidConfig(Exception):
     """The settings or the checkpoint are wrong, on any machine."""
 
 

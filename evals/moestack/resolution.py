@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from moestack.architectures import activation_of, architecture_of
+from moestack.architecture import Architecture
 from moestack.config import CudaGraphConfig, StackConfig, Transform, Transforms
-from moestack.errors import CannotRun, Refused
-from moestack.moe.support import HUB_KERNELS, OWN, Machine, Workload, capturable, obstacle
-from moestack.transforms.fuse_moe import shard_of
+from moestack.errors import CannotRun, InvalidConfig
+from moestack.sharding import shard_of
+from moestack.support import HUB_KERNELS, OWN, Machine, Workload, capturable, unsupported_reason
+from moestack.weights import WeightFormat
 
 _LONGEST_BY_DEFAULT = 8192
 _PIECEWISE_TOKENS = (64, 128, 256, 512, 1024, 2048)  # past these, launches cost less than the work that they start
@@ -58,29 +59,32 @@ def import_function(path: str, setting: str) -> Callable[..., Any]:
     try:
         found = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
-        raise Refused(f"{setting}: cannot import {path!r}: {error}") from None
+        raise InvalidConfig(f"{setting}: cannot import {path!r}: {error}") from None
     if not callable(found):
-        raise Refused(f"{setting}: {path!r} is not a function")
+        raise InvalidConfig(f"{setting}: {path!r} is not a function")
     return found
 
 
-def resolve(asked: StackConfig, model: Any, machine: Machine) -> Resolved:
-    """`model` is transformers' text configuration."""
-    architecture, fallbacks = architecture_of(model), list[str]()
+def resolve(
+    asked: StackConfig, architecture: Architecture, weight_format: WeightFormat | None, machine: Machine
+) -> Resolved:
+    """`weight_format` is the one that `asked.quant_algo` names."""
+    model, fallbacks = architecture.config, list[str]()
     on_gpu = machine.capability is not None
     if asked.device == "cuda" and not on_gpu:
         raise CannotRun("device 'cuda' needs a CUDA GPU, and none is visible")
     if asked.max_seq_len and asked.max_seq_len > model.max_position_embeddings:
-        raise Refused(f"max_seq_len {asked.max_seq_len} is more than the model's {model.max_position_embeddings}")
-    width = getattr(model, architecture.width_key)
+        raise InvalidConfig(f"max_seq_len {asked.max_seq_len} is more than the model's {model.max_position_embeddings}")
+    intermediate_size = architecture.intermediate_size
+    shards = [shard_of(asked, weight_format, rank, 1, intermediate_size) for rank in range(asked.intermediate_slices)]
     work = Workload(
         dtype=str(model.dtype or "float32").removeprefix("torch.") if asked.dtype == "auto" else asked.dtype,
         hidden=model.hidden_size,
-        width=width,
+        intermediate_size=intermediate_size,
         fp8=asked.quant_algo is not None,
         stacked=asked.transforms.fuse_moe.enabled is not False,
-        activation=activation_of(model).kind,
-        slices=tuple(len(shard_of(asked, rank, 1, width).columns) for rank in range(asked.width_slices)),
+        activation=architecture.activation().kind,
+        slices=tuple(len(shard.columns) for shard in shards),
     )
     backend = _backend(asked.moe_backend, work, machine, fallbacks)
     tokens = asked.max_num_tokens or (8192 if on_gpu else 2048)
@@ -106,7 +110,7 @@ def resolve(asked: StackConfig, model: Any, machine: Machine) -> Resolved:
         "cuda_graph_config": graphs,
         "transforms": transforms,
         "moe_ep_size": asked.expert_groups,
-        "moe_tp_size": asked.width_slices,
+        "moe_tp_size": asked.intermediate_slices,
         "distributed_backend": _transport(asked, machine),
     }
     return Resolved(asked.model_copy(update=settled), tuple(fallbacks))
@@ -115,10 +119,10 @@ def resolve(asked: StackConfig, model: Any, machine: Machine) -> Resolved:
 def _backend(name: str, work: Workload, machine: Machine, fallbacks: list[str]) -> str:
     # Triton's interpreter is for tests: it is never chosen unasked.
     candidates = [backend for backend in OWN if backend != "triton" or machine.capability]
-    best = next(backend for backend in candidates if obstacle(backend, work, machine) is None)
+    best = next(backend for backend in candidates if unsupported_reason(backend, work, machine) is None)
     if name == "auto":
         return best
-    if reason := obstacle(name, work, machine):
+    if reason := unsupported_reason(name, work, machine):
         fallbacks.append(f"moe_backend {name!r} {reason}; {best!r} is used")
         return best
     return name
@@ -134,7 +138,7 @@ def _no_graphs(asked: StackConfig, backend: str, work: Workload, machine: Machin
     elif backend not in ("triton", "grouped") and not own_kernel:
         never = f"moe_backend {backend!r}, which may synchronise with the host"
     if never and wanted and (asked.moe_backend == backend or asked.tp_size > 1 or not work.stacked):
-        raise Refused(f"CUDA graphs cannot capture {never}; set cuda_graph_config.enabled to false")
+        raise InvalidConfig(f"CUDA graphs cannot capture {never}; set cuda_graph_config.enabled to false")
     if machine.capability is None:
         return "need a CUDA GPU"
     if never or not (own_kernel or capturable(backend, work, machine)):
@@ -142,11 +146,11 @@ def _no_graphs(asked: StackConfig, backend: str, work: Workload, machine: Machin
     return None
 
 
-def _graphs(asked: StackConfig, tokens: int, hindrance: str | None, fallbacks: list[str]) -> CudaGraphConfig:
+def _graphs(asked: StackConfig, tokens: int, unsupported: str | None, fallbacks: list[str]) -> CudaGraphConfig:
     graphs = asked.cuda_graph_config
-    if hindrance and graphs.asked_for:
-        fallbacks.append(f"CUDA graphs {hindrance}; the model runs eagerly")
-    if hindrance or graphs.enabled is False:
+    if unsupported and graphs.asked_for:
+        fallbacks.append(f"CUDA graphs {unsupported}; the model runs eagerly")
+    if unsupported or graphs.enabled is False:
         return CudaGraphConfig(enabled=False, piecewise=False)
     largest = min(asked.max_batch_size, tokens)
     sizes = graphs.batch_sizes or (1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, largest, 64), largest)

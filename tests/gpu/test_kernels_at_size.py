@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import kernel_cases as cases
+from moestack.activation import Activation
 from moestack.kernels import tiles
-from moestack.moe.fused import fused
-from moestack.moe.grouped import grouped
-from moestack.moe.vanilla import vanilla
-from moestack.moe.weights import Activation
-from moestack.runtime.workspace import Workspace
+from moestack.layers.backends.fused import fused
+from moestack.layers.backends.grouped import grouped
+from moestack.layers.backends.vanilla import vanilla
+from moestack.layers.workspace import Workspace
 
 pytestmark = pytest.mark.gpu(min_sm=89)
 seeded = cases.seeded
@@ -96,7 +96,7 @@ def test_rotate(tokens, heads, dim):
 )
 def test_a_layer_matches_the_oracle_repeats_exactly_and_never_waits_for_the_host(backend, fp8):
     weights = cases.expert_weights(16, 2816, 704, BF16, activation=Activation("gelu_tanh"), fp8=fp8)
-    arguments, layer = (cases.randn(2501, 2816, dtype=BF16), *cases.routing(2501, 16, 4), weights), backend()
+    arguments, layer = (cases.randn(2501, 2816, dtype=BF16), *cases.routes(2501, 16, 4), weights), backend()
     first = layer(*arguments)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -112,7 +112,9 @@ def test_a_layer_matches_the_oracle_repeats_exactly_and_never_waits_for_the_host
 def test_offsets_are_right_past_two_to_the_31_elements(fp8):
     tokens, size = 2**20 + 300, 2048  # the input, the pairs' outputs and the result all pass 2^31
     weights = cases.expert_weights(4, size, 128, BF16, fp8=fp8)
-    hidden, (ids, routing) = torch.randn(tokens, size, dtype=BF16, device="cuda"), cases.routing(tokens, 4, 1)
-    last = triton_backend()(hidden, ids, routing, weights)[-600:].clone()
+    hidden, (ids, topk_weights) = torch.randn(tokens, size, dtype=BF16, device="cuda"), cases.routes(tokens, 4, 1)
+    last = triton_backend()(hidden, ids, topk_weights, weights)[-600:].clone()
     torch.cuda.empty_cache()
-    cases.assert_near(last, vanilla(hidden[-600:], ids[-600:], routing[-600:], weights), limit=0.02 if fp8 else None)
+    cases.assert_near(
+        last, vanilla(hidden[-600:], ids[-600:], topk_weights[-600:], weights), limit=0.02 if fp8 else None
+    )

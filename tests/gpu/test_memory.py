@@ -34,10 +34,14 @@ def write_hollow_checkpoint(folder, config):
     with torch.device("meta"):
         state = transformers.AutoModelForCausalLM.from_config(config).state_dict()
     shapes = {name: list(tensor.shape) for name, tensor in state.items() if ".experts." not in name}
-    size, width = config.hidden_size, config.moe_intermediate_size
+    size, intermediate_size = config.hidden_size, config.moe_intermediate_size
     for layer in range(config.num_hidden_layers):
         for expert in range(config.num_experts):
-            for name, shape in (("gate", [width, size]), ("up", [width, size]), ("down", [size, width])):
+            for name, shape in (
+                ("gate", [intermediate_size, size]),
+                ("up", [intermediate_size, size]),
+                ("down", [size, intermediate_size]),
+            ):
                 shapes[f"model.layers.{layer}.mlp.experts.{expert}.{name}_proj.weight"] = shape
     header, end = {}, 0
     for name, shape in shapes.items():

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from moestack.twins import products
+from moestack import matmul
 from moeval.engines.trusted.widening import for_prefill
 
 
@@ -20,7 +20,7 @@ def assert_rounded_alike(widened, plain):
 def test_a_widened_linear_layer_rounds_as_torch_does():
     inputs, weight, bias = (torch.randn(shape).bfloat16() for shape in ((40, 64), (48, 64), (48,)))
     plain = functional.linear(inputs, weight, bias)
-    assert_rounded_alike(products.linear(inputs, weight, bias), plain)
+    assert_rounded_alike(matmul.linear(inputs, weight, bias), plain)
     with for_prefill(torch.zeros(1, 40)):
         assert_rounded_alike(functional.linear(inputs, weight, bias), plain)
 
@@ -29,6 +29,6 @@ def test_a_widened_grouped_product_rounds_as_torch_does():
     inputs, weights = torch.randn(80, 64).bfloat16(), torch.randn(3, 48, 64).bfloat16()
     ends = torch.tensor([30, 30, 80], dtype=torch.int32)
     plain = functional.grouped_mm(inputs, weights.mT, offs=ends)
-    assert_rounded_alike(products.grouped_linear(inputs, weights, ends), plain)
+    assert_rounded_alike(matmul.grouped_linear(inputs, weights, ends), plain)
     with for_prefill(torch.zeros(1, 80)):
         assert_rounded_alike(functional.grouped_mm(inputs, weights.mT, offs=ends), plain)

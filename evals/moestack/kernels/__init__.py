@@ -1,4 +1,4 @@
-"""Triton kernels. Each has a twin of the same signature in `moestack.twins`."""
+"""Triton kernels. Each has a reference op of the same signature in `moestack.reference`."""
 
 from moestack.kernels.attention import paged_attention, store_kv
 from moestack.kernels.elementwise import add_rms_norm, rms_norm, rotate

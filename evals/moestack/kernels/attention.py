@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
+from moestack.inputs import Inputs
 from moestack.kernels.tiles import is_hopper
-from moestack.runtime.batch import Inputs
 
 _NO_WINDOW = 2**30
 _LOG2_E = tl.constexpr(1.4426950408889634)

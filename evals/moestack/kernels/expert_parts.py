@@ -1,4 +1,4 @@
-"""What the experts' matrix products share, in every precision."""
+"""What the experts' matmuls share, in every precision."""
 
 import triton
 import triton.language as tl

@@ -1,13 +1,14 @@
-"""The experts' two matrix products, and the weighted sum of their outputs."""
+"""The experts' two matmuls, and the weighted sum of their outputs."""
 
 import torch
 import triton
 import triton.language as tl
 
+from moestack.activation import Activation
 from moestack.kernels.expert_parts import activate, locate
-from moestack.kernels.fp8 import bulk_operands, scaled_matmul
+from moestack.kernels.fp8 import scaled_matmul, tma_operands
 from moestack.kernels.tiles import Tile, choose_tile
-from moestack.moe.weights import Activation, Projection
+from moestack.weights import Projection
 
 
 @triton.jit(do_not_specialize=["experts", "top_k"])
@@ -84,14 +85,14 @@ def launch_matmul(
 ) -> None:
     pairs, width = out.shape
     experts, units, depth = projection.stacked.shape
-    # The host does not know the routing, so it launches the most tiles that any routing could need.
+    # The host does not know the experts' loads, so it launches the most tiles that any could need.
     row_tiles = min(pairs, experts + pairs // tile.rows)
     operands: list[torch.Tensor | None] = [inputs, projection.stacked]
     kernel, options = _matmul, {}
     if scales is not None:
-        if tile.bulk:
-            operands = [*bulk_operands(tile, inputs, projection.stacked, gated=activation is not None)]
-        kernel, operands, options = scaled_matmul, [*operands, scales, projection.scale], {"BULK": tile.bulk}
+        if tile.tma:
+            operands = [*tma_operands(tile, inputs, projection.stacked, gated=activation is not None)]
+        kernel, operands, options = scaled_matmul, [*operands, scales, projection.scale], {"TMA": tile.tma}
     kernel[(row_tiles * -(-units // tile.columns),)](
         *operands, projection.bias, out, order, starts,
         experts, pairs // len(inputs), width, depth,
@@ -104,7 +105,7 @@ def launch_matmul(
 
 
 @triton.jit
-def _combine(outputs, ids, routing, out, width, TOP_K: tl.constexpr, COLUMNS: tl.constexpr):
+def _combine(outputs, ids, topk_weights, out, width, TOP_K: tl.constexpr, COLUMNS: tl.constexpr):
     tiles = tl.cdiv(width, COLUMNS)
     token = (tl.program_id(0) // tiles).to(tl.int64)
     column = tl.program_id(0) % tiles * COLUMNS + tl.arange(0, COLUMNS)
@@ -112,16 +113,16 @@ def _combine(outputs, ids, routing, out, width, TOP_K: tl.constexpr, COLUMNS: tl
     for slot in tl.static_range(TOP_K):
         pair = token * TOP_K + slot
         routed = tl.load(ids + pair) >= 0
-        weight = tl.where(routed, tl.load(routing + pair).to(tl.float32), 0.0)
+        weight = tl.where(routed, tl.load(topk_weights + pair).to(tl.float32), 0.0)
         written = column < tl.where(routed, width, 0)
         total += weight * tl.load(outputs + pair * width + column, written, 0.0).to(tl.float32)
     tl.store(out + token * width + column, total.to(out.dtype.element_ty), column < width)
 
 
-def combine(outputs: torch.Tensor, ids: torch.Tensor, routing: torch.Tensor) -> torch.Tensor:
+def combine(outputs: torch.Tensor, ids: torch.Tensor, topk_weights: torch.Tensor) -> torch.Tensor:
     (tokens, top_k), width, columns = ids.shape, outputs.shape[1], 1024
     out = outputs.new_empty(tokens, width)
     _combine[(tokens * -(-width // columns),)](
-        outputs, ids.contiguous(), routing.contiguous(), out, width, TOP_K=top_k, COLUMNS=columns
+        outputs, ids.contiguous(), topk_weights.contiguous(), out, width, TOP_K=top_k, COLUMNS=columns
     )
     return out

@@ -9,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moestack.kernels.expert_parts import activate, locate
 from moestack.kernels.tiles import Tile
-from moestack.moe.weights import BLOCK, FP8, FP8_MAX
+from moestack.quant.fp8 import BLOCK, FP8, FP8_MAX
 
 _ROWS = 16
 _BLOCK = tl.constexpr(BLOCK)
@@ -40,8 +40,8 @@ def quantize_rows(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return out, scales
 
 
-def bulk_operands(tile: Tile, inputs: torch.Tensor, weights: torch.Tensor, *, gated: bool) -> tuple[Any, Any]:
-    """What `scaled_matmul` takes in their place with BULK."""
+def tma_operands(tile: Tile, inputs: torch.Tensor, weights: torch.Tensor, *, gated: bool) -> tuple[Any, Any]:
+    """What `scaled_matmul` takes in their place with TMA."""
     return (
         inputs if gated else TensorDescriptor.from_tensor(inputs, [tile.rows, tile.depth]),
         TensorDescriptor.from_tensor(weights.flatten(0, 1), [tile.columns // 2, tile.depth]),
@@ -58,7 +58,7 @@ def scaled_matmul(
     inputs, weights, input_scales, weight_scales, bias, out, order, starts,
     experts, top_k, width, depth, alpha, limit,
     ACTIVATION: tl.constexpr, EXPERTS: tl.constexpr, EVEN: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SWAP: tl.constexpr, BULK: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SWAP: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
     # A tile is two halves, each within one scale block: the gate and the up projection, or else neighbouring columns.
     # Scaling a half then takes one multiply-add an element, and only half a tile of further registers.
@@ -80,12 +80,12 @@ def scaled_matmul(
     high_start = low_start + (OUTPUTS - HALF)
     low_unit, high_unit = tl.minimum(low_start + lane, width - 1), tl.minimum(high_start + lane, width - 1)
     low_part, high_part = expert * PARTS, expert * PARTS + (PARTS - 1)
-    BULK_INPUTS: tl.constexpr = BULK and ACTIVATION is None  # gate and up gather theirs, row by row
-    if not BULK:
+    TMA_INPUTS: tl.constexpr = TMA and ACTIVATION is None  # gate and up gather theirs, row by row
+    if not TMA:
         low_weights, high_weights = weights + low_part * width * depth, weights + high_part * width * depth
         low_places = low_unit[:, None] * depth + inner[None, :]
         high_places = high_unit[:, None] * depth + inner[None, :]
-    if not BULK_INPUTS:
+    if not TMA_INPUTS:
         left = inputs + source[:, None] * depth + inner[None, :]
     steps, blocks = tl.cdiv(depth, DEPTH), tl.cdiv(width, _BLOCK)
     input_scales += source * steps
@@ -97,12 +97,12 @@ def scaled_matmul(
     by_row, by_low, by_high = tl.load(input_scales), tl.load(low_scales), tl.load(high_scales)
     for step in range(steps):
         inside = (inner < depth - step * DEPTH)[None, :]
-        if BULK_INPUTS:
+        if TMA_INPUTS:
             a = inputs.load([first, step * DEPTH])
         else:
             a = _load(left, inside, EVEN)
             left += DEPTH
-        if BULK:  # a copy reads on into the next expert's rows, whose results are not stored
+        if TMA:  # a copy reads on into the next expert's rows, whose results are not stored
             b = weights.load([(low_part * width + low_start).to(tl.int32), step * DEPTH])
             c = weights.load([(high_part * width + high_start).to(tl.int32), step * DEPTH])
         else:

@@ -1,4 +1,4 @@
-"""Tile sizes for the experts' matrix products. They come from a table: a run never autotunes."""
+"""Tile sizes for the experts' matmuls. They come from a table: a run never autotunes."""
 
 import functools
 import json
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from moestack.moe.weights import BLOCK
+from moestack.quant.fp8 import BLOCK
 
 TABLE = Path(__file__).with_name("hopper_tiles.json")  # written by benchmarks/tune_tiles.py
 
@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     swap: bool
-    bulk: bool = False  # FP8 only: Hopper's copy engine fetches the operands
+    tma: bool = False  # FP8 only: Hopper's tensor memory accelerator fetches the operands
 
 
 class Problem(NamedTuple):
@@ -47,8 +47,8 @@ def is_hopper(device: torch.device) -> bool:
 
 
 def tuned_tile(problem: Problem) -> Tile | None:
-    aligned = problem.depth * problem.itemsize % 16 == 0  # as bulk copies need
-    usable = [(tuned, tile) for tuned, tile in table() if tuned[:2] == problem[:2] and (aligned or not tile.bulk)]
+    aligned = problem.depth * problem.itemsize % 16 == 0  # as TMA copies need
+    usable = [(tuned, tile) for tuned, tile in table() if tuned[:2] == problem[:2] and (aligned or not tile.tma)]
     return min(usable, key=lambda entry: _distance(entry[0], problem))[1] if usable else None
 
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moestack.errors import Refused
+from moestack.architecture import ExpertLayout
+from moestack.errors import InvalidConfig
 from moestack.loading.files import respelt, text_tensors
-from moestack.moe.weights import BLOCK, FP8
-from moestack.twins.fp8 import dequantize
+from moestack.quant.fp8 import BLOCK, FP8, dequantize
 
 _ROUTED = re.compile(r"model\.layers\.(\d+)\.(?:\w+\.)?(?:experts\.(.+)|((?:input|output)_linear\..+))")
 _SCALE = "_scale_inv"
@@ -57,25 +57,34 @@ class Tensors:
         left = {*unexpected, *self.all.keys() - self._taken}
         if unused := sorted(name for name in left if not self._ignorable.search(name)):
             more = f" and {len(unused) - 1} more" if unused[1:] else ""
-            raise Refused(f"{self.folder}: the model that config.json describes has no use for {unused[0]}{more}")
+            raise InvalidConfig(f"{self.folder}: the model that config.json describes has no use for {unused[0]}{more}")
 
-    def expert(self, layer: int, expert: int, count: int, size: int, width: int, *, gpt_oss: bool) -> list[Matrix]:
+    def expert(
+        self, layer: int, expert: int, count: int, size: int, intermediate_size: int, layout: ExpertLayout
+    ) -> list[Matrix]:
         """Gate, up and down, whether the checkpoint stacks its experts or not."""
+        rising, falling = (intermediate_size, size), (size, intermediate_size)
         if (layer, "gate_up_proj") not in self._routed:
-            shapes = {"gate_proj": (width, size), "up_proj": (width, size), "down_proj": (size, width)}
-            return [self._matrix(layer, f"{expert}.{name}", shape, biased=gpt_oss) for name, shape in shapes.items()]
-        weight, scale, bias = self._of_stack(layer, "gate_up_proj", (count, 2 * width, size), expert, gpt_oss)
-        if scale is not None and (gpt_oss or width % BLOCK):
-            raise Refused(f"{self.folder}: its FP8 blocks span gate and up; store the two as separate matrices")
-        halves = [slice(0, None, 2), slice(1, None, 2)] if gpt_oss else [slice(width), slice(width, None)]
+            shapes = {"gate_proj": rising, "up_proj": rising, "down_proj": falling}
+            return [
+                self._matrix(layer, f"{expert}.{name}", shape, biased=layout.biased) for name, shape in shapes.items()
+            ]
+        weight, scale, bias = self._of_stack(
+            layer, "gate_up_proj", (count, 2 * intermediate_size, size), expert, layout
+        )
+        if scale is not None and (layout.interleaved or intermediate_size % BLOCK):
+            raise InvalidConfig(f"{self.folder}: its FP8 blocks span gate and up; store the two as separate matrices")
+        halves = [slice(intermediate_size), slice(intermediate_size, None)]
+        if layout.interleaved:
+            halves = [slice(0, None, 2), slice(1, None, 2)]
         gate, up = (
             Matrix(weight[rows], None if scale is None else scale.chunk(2)[part], None if bias is None else bias[rows])
             for part, rows in enumerate(halves)
         )
-        return [gate, up, self._of_stack(layer, "down_proj", (count, size, width), expert, gpt_oss)]
+        return [gate, up, self._of_stack(layer, "down_proj", (count, *falling), expert, layout)]
 
-    def _of_stack(self, layer: int, name: str, shape: tuple[int, ...], expert: int, gpt_oss: bool) -> Matrix:
-        weight, scale, bias = self._matrix(layer, name, shape, biased=gpt_oss, transposed=gpt_oss)
+    def _of_stack(self, layer: int, name: str, shape: tuple[int, ...], expert: int, layout: ExpertLayout) -> Matrix:
+        weight, scale, bias = self._matrix(layer, name, shape, biased=layout.biased, transposed=layout.transposed)
         return Matrix(weight[expert], *(None if part is None else part[expert] for part in (scale, bias)))
 
     def _matrix(
@@ -92,9 +101,9 @@ class Tensors:
     def _take(self, layer: int, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         where = f"layer {layer}'s experts.{name}"
         if (stored := self._routed.get((layer, name))) is None:
-            raise Refused(f"the checkpoint in {self.folder} lacks {where}")
+            raise InvalidConfig(f"the checkpoint in {self.folder} lacks {where}")
         if (tensor := self.all[stored]).shape != shape:
-            raise Refused(f"{self.folder}: {where} is {tuple(tensor.shape)}, and config.json says {shape}")
+            raise InvalidConfig(f"{self.folder}: {where} is {tuple(tensor.shape)}, and config.json says {shape}")
         self._taken.add(stored)
         return tensor
 
@@ -102,10 +111,12 @@ class Tensors:
         if weight.dtype in _PLAIN:
             return None
         if weight.dtype != FP8:
-            raise Refused(f"{self.folder}: {name} is stored as {_name(weight.dtype)}, which the stack does not decode")
+            raise InvalidConfig(
+                f"{self.folder}: {name} is stored as {_name(weight.dtype)}, which the stack does not decode"
+            )
         blocks = (*weight.shape[:-2], *(-(-side // BLOCK) for side in weight.shape[-2:]))
         if scale is None or scale.shape != blocks or not scale.is_floating_point():
-            raise Refused(f"the checkpoint in {self.folder} lacks a scale for each 128×128 block of {name}")
+            raise InvalidConfig(f"the checkpoint in {self.folder} lacks a scale for each 128×128 block of {name}")
         return scale.float()
 
 

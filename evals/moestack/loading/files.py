@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from moestack.errors import Refused
+from moestack.errors import InvalidConfig
 
 _TEXT_MODEL = ".language_model."  # where a multimodal checkpoint keeps it
 _OTHER_MODALITY = re.compile(r"(model\.)?\w*(vision|visual|image|video|audio|projector)\w*(\.|$)")
@@ -34,7 +34,7 @@ def text_tensors(folder: Path, config: Any) -> dict[str, torch.Tensor]:
         for stored, tensor in load_file(file).items():
             name, origin = stored.replace(_TEXT_MODEL, ".", 1), f"{stored} in {file.name}"
             if (first := origins.setdefault(respelt(name).removeprefix("model."), origin)) != origin:
-                raise Refused(f"the checkpoint in {folder} holds a tensor twice: {first}, and {origin}")
+                raise InvalidConfig(f"the checkpoint in {folder} holds a tensor twice: {first}, and {origin}")
             tensors[name], multimodal = tensor, multimodal or name != stored
     ahead = range(config.num_hidden_layers, config.num_hidden_layers + _prediction_layers(config))
     # transformers declares one by default, which must not excuse an ordinary layer too many.
@@ -57,10 +57,10 @@ def _weight_files(folder: Path) -> list[Path]:
         try:
             shards = {folder / shard: name for name, shard in json.loads(index.read_bytes())["weight_map"].items()}
         except (ValueError, KeyError, TypeError, AttributeError):
-            raise Refused(f"{index} is truncated or corrupt") from None
+            raise InvalidConfig(f"{index} is truncated or corrupt") from None
         for shard, name in shards.items():
             if not shard.is_file():
-                raise Refused(f"the checkpoint in {folder} lacks {shard.name}, where its index puts {name}")
+                raise InvalidConfig(f"the checkpoint in {folder} lacks {shard.name}, where its index puts {name}")
         files |= shards.keys()
     # Mistral ships the same weights a second time, under its own names.
     return sorted({file for file in files if not file.name.startswith("consolidated")} or files)

@@ -9,16 +9,20 @@ from typing import Any
 import torch
 import transformers
 
-from moestack.architectures import activation_of, architecture_of
+from moestack import memory
+from moestack.architecture import ExpertLayout
 from moestack.config import StackConfig
-from moestack.errors import CannotRun, Failed, Refused
+from moestack.errors import CannotRun, Failed, InvalidConfig
+from moestack.layers import attention
+from moestack.layers.context import Context
+from moestack.layers.moe import FusedMoE, bind
 from moestack.loading.checkpoint import Matrix, Tensors
-from moestack.moe.layer import FusedMoE, bind
-from moestack.moe.weights import ExpertWeights, Projection
-from moestack.runtime import attention, memory
-from moestack.runtime.context import Context
-from moestack.transforms.fuse_moe import shard_of, stack_experts
-from moestack.twins.products import Linear
+from moestack.loading.stacking import stack_experts
+from moestack.matmul import Linear
+from moestack.models import architecture_of
+from moestack.quant import format_of
+from moestack.sharding import shard_of
+from moestack.weights import ExpertWeights, Projection
 
 _RANDOM_DEVIATION = 0.02
 
@@ -30,16 +34,16 @@ def load_model(folder: Path | None, text_config: Any, config: StackConfig, conte
     with torch.device("meta"):
         outline = model_class(copy.deepcopy(text_config))
     if not (slots := _experts_by_layer(outline)):
-        raise Refused("the model has no routed experts")
+        raise InvalidConfig("the model has no routed experts")
     count = len(outline.get_submodule(next(iter(slots.values()))).down_proj)
-    size, width = text_config.hidden_size, getattr(text_config, architecture_of(text_config).width_key)
-    shard = shard_of(config, context.group.rank if context.group else 0, count, width)
-    routed = (
-        3 * size * len(slots) * len(shard.experts) * len(shard.columns) * (1 if config.quant_algo else dtype.itemsize)
-    )
+    architecture, weight_format = architecture_of(text_config), format_of(config)
+    size, intermediate_size = text_config.hidden_size, architecture.intermediate_size
+    shard = shard_of(config, weight_format, context.group.rank if context.group else 0, count, intermediate_size)
+    stored = weight_format.dtype if weight_format else dtype
+    routed = 3 * size * len(slots) * len(shard.experts) * len(shard.columns) * stored.itemsize
     _refuse_too_large(outline, routed, dtype, context.device)
 
-    gpt_oss, stacked = text_config.model_type == "gpt_oss", bool(config.transforms.fuse_moe.enabled)
+    layout, stacked = architecture.expert_layout, bool(config.transforms.fuse_moe.enabled)
     common = {"dtype": dtype, "attn_implementation": attention.IMPLEMENTATION, "experts_implementation": "eager"}
     read: Callable[[int, int], list[Matrix]]
     if folder is None:
@@ -47,19 +51,21 @@ def load_model(folder: Path | None, text_config: Any, config: StackConfig, conte
         with torch.random.fork_rng([context.device] if config.device == "cuda" else []), context.device:
             torch.manual_seed(0)
             model = _without_experts(model_class)._from_config(text_config, **common)
-        read = partial(_random_expert, size=size, width=width, gpt_oss=gpt_oss, device=context.device)
+        read = partial(
+            _random_expert, size=size, intermediate_size=intermediate_size, biased=layout.biased, device=context.device
+        )
     else:
-        as_loaded = stacked and config.tp_size == 1 and not config.quant_algo and not gpt_oss
+        as_loaded = stacked and config.tp_size == 1 and not config.quant_algo and layout == ExpertLayout()
         tensors = Tensors(folder, text_config, outline._keys_to_ignore_on_load_unexpected or ())
-        read = partial(tensors.expert, count=count, size=size, width=width, gpt_oss=gpt_oss)
+        read = partial(tensors.expert, count=count, size=size, intermediate_size=intermediate_size, layout=layout)
         # Every rank checks every expert, and names the one that is missing.
         ready_fp8 = [m.scale is not None for layer in slots for expert in range(count) for m in read(layer, expert)]
         if any(ready_fp8) and not config.quant_algo:
-            raise Refused(f"the experts in {folder} are FP8; set quant_algo to FP8_BLOCK_SCALES")
+            raise InvalidConfig(f"the experts in {folder} are FP8; set quant_algo to FP8_BLOCK_SCALES")
         loader = model_class if as_loaded else _without_experts(model_class)
         model = _from_state(loader, text_config, tensors, dtype, context.device, as_loaded, common)
 
-    activation = activation_of(text_config)
+    activation = architecture.activation()
     for layer, name in slots.items():
         original = model.get_submodule(name)
         if as_loaded:
@@ -110,18 +116,25 @@ def _from_state(
         **common,
     )
     if missing := sorted(report["missing_keys"]):
-        raise Refused(f"the checkpoint in {tensors.folder} lacks {missing[0]}")
+        raise InvalidConfig(f"the checkpoint in {tensors.folder} lacks {missing[0]}")
     if misshapen := sorted(report["mismatched_keys"]):
         name, found, expected = misshapen[0]
-        raise Refused(f"{tensors.folder}: {name} is {tuple(found)}, and config.json says {tuple(expected)}")
+        raise InvalidConfig(f"{tensors.folder}: {name} is {tuple(found)}, and config.json says {tuple(expected)}")
     tensors.refuse_unused(report["unexpected_keys"])
     return model
 
 
-def _random_expert(layer: int, expert: int, size: int, width: int, gpt_oss: bool, device: torch.device) -> list[Matrix]:
+def _random_expert(
+    layer: int, expert: int, size: int, intermediate_size: int, biased: bool, device: torch.device
+) -> list[Matrix]:
     generator = torch.Generator(device).manual_seed(layer << 16 | expert)
-    gate, up, down = torch.empty(3, width, size, device=device).normal_(0, _RANDOM_DEVIATION, generator=generator)
-    return [Matrix(weight, bias=weight[:, 0] if gpt_oss else None) for weight in (gate, up, down.view(size, width))]
+    gate, up, down = torch.empty(3, intermediate_size, size, device=device).normal_(
+        0, _RANDOM_DEVIATION, generator=generator
+    )
+    return [
+        Matrix(weight, bias=weight[:, 0] if biased else None)
+        for weight in (gate, up, down.view(size, intermediate_size))
+    ]
 
 
 def _refuse_too_large(outline: Any, routed_bytes: int, dtype: torch.dtype, device: torch.device) -> None:

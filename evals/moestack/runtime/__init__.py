@@ -1,1 +1,1 @@
-"""The batch engine: schedule, run, read out."""
+"""Runs requests in batches: scheduler, KV cache, CUDA graphs and ranks."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from moestack.runtime.sequence import Sequence
 
 # A block's content: the serial number of the content before it, and its own tokens. Exact, so nothing can collide.
-Key = tuple[int, tuple[int, ...]]
+BlockKey = tuple[int, tuple[int, ...]]
 
 
 class BlockManager:
@@ -17,8 +17,8 @@ class BlockManager:
         self.holders = [0] * count
         self._empty = list(reversed(range(count)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and held by no one, oldest first
-        self._cached: dict[Key, tuple[int, int]] = {}  # to block and serial number
-        self._keys: dict[int, Key] = {}
+        self._cached: dict[BlockKey, tuple[int, int]] = {}  # to block and serial number
+        self._keys: dict[int, BlockKey] = {}
         self._serials = itertools.count(1)
 
     @property
@@ -28,7 +28,7 @@ class BlockManager:
     def allocate(self, sequence: Sequence) -> bool:
         """Reserve every block that `sequence` can come to need, so that it never stalls once admitted."""
         shared = list(self._cached_prefix(sequence))
-        fresh = -(-sequence.job.cached_tokens // self.size) - len(shared)
+        fresh = -(-sequence.request.cached_tokens // self.size) - len(shared)
         if fresh + sum(block in self._idle for block in shared) > self.available:
             return False
         for block in shared:
@@ -45,7 +45,7 @@ class BlockManager:
         They may be ones that this step computes: each layer writes all its keys before any token attends.
         """
         serial = 0
-        for index, tokens in enumerate(self._contents(sequence, min(end, len(sequence.job.prompt)))):
+        for index, tokens in enumerate(self._contents(sequence, min(end, len(sequence.request.prompt)))):
             key, block = (serial, tokens), sequence.blocks[index]
             if key not in self._cached:
                 self._cached.pop(self._keys.get(block, key), None)
@@ -70,11 +70,11 @@ class BlockManager:
 
     def _contents(self, sequence: Sequence, end: int) -> Iterator[tuple[int, ...]]:
         for start in range(0, end - self.size + 1 if self.reuse else 0, self.size):
-            yield sequence.job.prompt[start : start + self.size]
+            yield sequence.request.prompt[start : start + self.size]
 
     def _cached_prefix(self, sequence: Sequence) -> Iterator[int]:
         serial = 0
-        for tokens in self._contents(sequence, len(sequence.job.prompt) - 1):  # the last token gives the logits
+        for tokens in self._contents(sequence, len(sequence.request.prompt) - 1):  # the last token gives the logits
             if (serial, tokens) not in self._cached:
                 return
             block, serial = self._cached[serial, tokens]

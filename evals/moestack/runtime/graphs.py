@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from moestack.config import CudaGraphConfig
-from moestack.runtime.batch import Inputs, padding
-from moestack.runtime.context import Context
+from moestack.inputs import Inputs
+from moestack.layers.context import Context
+from moestack.runtime.batch import padding
 
 Forward = Callable[[Inputs], torch.Tensor]
 
@@ -33,7 +34,7 @@ class Graphs:
         blank = padding(max(sizes)[0]).to(context.device)
         self._static = replace(blank, block_tables=blank.block_tables.repeat(1, blocks_per_sequence))
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        gc.collect()  # freeing an older engine's graphs in the middle of a capture would spoil it
+        gc.collect()  # freeing an older executor's graphs in the middle of a capture would spoil it
         # Largest first, so that the smaller ones fit in the memory that it leaves in the pool.
         for size, pieces in sorted(sizes, reverse=True):
             (self.piecewise if pieces else self.decode)[size] = self._capture(size, pieces)

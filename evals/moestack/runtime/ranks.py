@@ -15,18 +15,18 @@ from typing import Any
 import psutil
 import torch
 
-from moestack.errors import CannotRun, Failed, RankFailed, Refused
-from moestack.runtime.batch import Batch, Readout
-from moestack.runtime.collectives import Group
-from moestack.runtime.runner import Recipe, Runner
+from moestack.errors import CannotRun, Failed, InvalidConfig, RankFailed
+from moestack.layers.collectives import Group
+from moestack.runtime.batch import Batch, StepOutput
+from moestack.runtime.model_runner import ModelRunner, RunnerConfig
 
 
 class OneRank:
-    def __init__(self, recipe: Recipe) -> None:
-        self.runner = Runner(recipe, torch.device(recipe.config.device))
+    def __init__(self, runner_config: RunnerConfig) -> None:
+        self.runner = ModelRunner(runner_config, torch.device(runner_config.settings.device))
         self.blocks = self.runner.blocks
 
-    def step(self, batches: list[Batch]) -> Callable[[], list[Readout]]:
+    def step(self, batches: list[Batch]) -> Callable[[], list[StepOutput]]:
         [pending] = map(self.runner.step, batches)
         return lambda: [pending()]
 
@@ -40,8 +40,8 @@ class OneRank:
 class ManyRanks:
     """This process only schedules, so a rank that dies can never leave it waiting in a collective."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        pipes = [multiprocessing.Pipe() for _ in range(recipe.config.tp_size)]
+    def __init__(self, runner_config: RunnerConfig) -> None:
+        pipes = [multiprocessing.Pipe() for _ in range(runner_config.settings.tp_size)]
         self._connections = [ours for ours, _ in pipes]
         self._meeting = tempfile.TemporaryDirectory(prefix="moestack-")
         handles = [theirs.fileno() for _, theirs in pipes]
@@ -52,12 +52,12 @@ class ManyRanks:
             theirs.close()
         try:
             threads = max(1, torch.get_num_threads() // len(pipes))
-            self.blocks = min(self._ask([(recipe, self._meeting.name, threads)] * len(pipes)))
+            self.blocks = min(self._ask([(runner_config, self._meeting.name, threads)] * len(pipes)))
         except BaseException:
             self.close()
             raise
 
-    def step(self, batches: list[Batch]) -> Callable[[], list[Readout]]:
+    def step(self, batches: list[Batch]) -> Callable[[], list[StepOutput]]:
         rows = [len(batch.tokens) for batch in batches]
         self._send([(batch, rows) for batch in batches])
         return self._receive
@@ -125,15 +125,15 @@ def _serve(rank: int, handles: list[int]) -> None:
                 connection.send(runner.step(batch)())
     except (EOFError, BrokenPipeError, ConnectionResetError, KeyboardInterrupt):
         return  # the scheduler has gone
-    except (Refused, CannotRun, Failed) as error:
+    except (InvalidConfig, CannotRun, Failed) as error:
         connection.send(error)
     except Exception as error:
         traceback.print_exc()
         connection.send(RankFailed(f"rank {rank} failed: {type(error).__name__}: {error}"))
 
 
-def _start(rank: int, recipe: Recipe, meeting: str, threads: int) -> tuple[Runner, Group]:
-    config, device = recipe.config, torch.device("cpu")
+def _start(rank: int, runner_config: RunnerConfig, meeting: str, threads: int) -> tuple[ModelRunner, Group]:
+    config, device = runner_config.settings, torch.device("cpu")
     torch.set_num_threads(threads)
     if config.device == "cuda":
         device = torch.device("cuda", rank % torch.cuda.device_count())
@@ -145,4 +145,4 @@ def _start(rank: int, recipe: Recipe, meeting: str, threads: int) -> tuple[Runne
         config.distributed_backend, store=store, rank=rank, world_size=config.tp_size, device_id=bound
     )
     group = Group(rank, config.tp_size, attention_dp=config.enable_attention_dp)
-    return Runner(recipe, device, group), group
+    return ModelRunner(runner_config, device, group), group

@@ -33,8 +33,8 @@ class Scheduler:
         while budget and (len(chunks) < len(self.running) or self._admit()):
             sequence = self.running[len(chunks)]
             start = sequence.computed
-            end = min(max(len(sequence.tokens), start + 1), start + budget)  # a decode's token may not be picked yet
-            if start < len(sequence.job.prompt):
+            end = min(max(len(sequence.tokens), start + 1), start + budget)  # a decode's token may not be chosen yet
+            if start < len(sequence.request.prompt):
                 self.blocks.publish(sequence, end)
             if end < len(sequence.tokens):
                 self.counters["prefill_chunks"] += 1

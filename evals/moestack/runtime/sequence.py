@@ -1,11 +1,19 @@
-"""A request, and its progress through the engine."""
+"""A request, and its progress through the executor."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Job:
+class OutputOptions:
+    """How a request's next-token distributions are computed and reported."""
+
+    float32_logits: bool = False  # whether they escape rounding to the model's dtype
+    top_logprobs: int = 0  # how many of the likeliest tokens to list at each step
+
+
+@dataclass(frozen=True)
+class Request:
     """Read `steps` next-token distributions after `prompt`, feeding `forced` tokens or else the greedy ones."""
 
     prompt: tuple[int, ...]
@@ -14,8 +22,7 @@ class Job:
     in_prefill: bool = False  # whether the forced tokens go in with the prompt, or one a step
     alternatives: tuple[int, ...] = ()  # further tokens to score at the first step
     stop: Callable[[list[int]], bool] | None = None
-    unrounded: bool = False  # whether its logits stay in float32
-    top: int = 0  # how many of the likeliest tokens to list at each step
+    options: OutputOptions = OutputOptions()
 
     @property
     def cached_tokens(self) -> int:
@@ -24,35 +31,35 @@ class Job:
 
 @dataclass(eq=False)
 class Sequence:
-    job: Job
+    request: Request
     tokens: list[int] = field(init=False)
     computed: int = 0  # tokens in the cache, once every scheduled step has run
     blocks: list[int] = field(default_factory=list)
-    picks: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)  # of the forced tokens, or else of the picks
+    chosen_tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # of the forced tokens, or else of the chosen ones
     alternatives: list[float] = field(default_factory=list)
-    top: list[dict[int, float]] = field(default_factory=list)
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
     stopped: bool = False
 
     def __post_init__(self) -> None:
-        self.tokens = [*self.job.prompt, *(self.job.forced[:-1] if self.job.in_prefill else ())]
+        self.tokens = [*self.request.prompt, *(self.request.forced[:-1] if self.request.in_prefill else ())]
 
     @property
     def finished(self) -> bool:
-        return self.stopped or len(self.picks) == self.job.steps
+        return self.stopped or len(self.chosen_tokens) == self.request.steps
 
     @property
     def needs_steps(self) -> bool:
-        return not self.stopped and self.computed < self.job.cached_tokens
+        return not self.stopped and self.computed < self.request.cached_tokens
 
     @property
     def decoding(self) -> bool:
-        return self.computed > len(self.job.prompt) and not self.job.in_prefill
+        return self.computed > len(self.request.prompt) and not self.request.in_prefill
 
-    def record(self, pick: int, logprob: float) -> None:
-        job = self.job
-        self.picks.append(pick)
+    def record(self, chosen: int, logprob: float) -> None:
+        request = self.request
+        self.chosen_tokens.append(chosen)
         self.logprobs.append(logprob)
-        self.stopped = job.stop is not None and job.stop(self.picks)
-        if not job.in_prefill:
-            self.tokens.append(job.forced[len(self.picks) - 1] if job.forced else pick)
+        self.stopped = request.stop is not None and request.stop(self.chosen_tokens)
+        if not request.in_prefill:
+            self.tokens.append(request.forced[len(self.chosen_tokens) - 1] if request.forced else chosen)

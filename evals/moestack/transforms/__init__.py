@@ -1,1 +1,1 @@
-"""Named rewrites of a loaded model. `fuse_moe` runs during loading; the others after it."""
+"""Named rewrites of a loaded model. `fuse_moe` is not here: `loading.stacking` does it as the weights are read."""

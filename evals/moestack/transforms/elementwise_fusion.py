@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from moestack.architectures import architecture_of
-from moestack.runtime.context import Context
-from moestack.transforms import gemma
+from moestack.architecture import Architecture
+from moestack.layers.context import Context
+from moestack.models import architecture_of
 
 
 class FusedNorm(torch.nn.Module):
@@ -29,11 +29,8 @@ def apply(model: Any, context: Context) -> None:
             model.set_submodule(name, FusedNorm(module, context))
     for layer in model.model.layers:
         if architecture.standard_attention:
-            layer.self_attn.forward = partial(_attention, layer.self_attn, context)
-        if model.config.model_type == "gemma4_text":
-            gemma.rewrite(layer).add_normed = lambda norm, values, residual: norm(values, residual)
-        else:
-            layer.forward = partial(_layer, layer, architecture.block, context)
+            layer.self_attn.forward = partial(_attention, layer.self_attn, architecture, context)
+        layer.forward = architecture.fused_forward(layer) or partial(_layer, layer, architecture.moe_block, context)
 
 
 def _layer(layer: Any, block: str, context: Context, hidden: torch.Tensor, **inputs: Any) -> torch.Tensor:
@@ -45,16 +42,22 @@ def _layer(layer: Any, block: str, context: Context, hidden: torch.Tensor, **inp
 
 
 def _attention(
-    module: Any, context: Context, hidden_states: torch.Tensor, position_embeddings: Any, *_: Any, **__: Any
+    module: Any,
+    architecture: Architecture,
+    context: Context,
+    hidden_states: torch.Tensor,
+    position_embeddings: Any,
+    *_: Any,
+    **__: Any,
 ) -> tuple[torch.Tensor, None]:
     hidden, (cos, sin) = hidden_states[0], position_embeddings
-    clip = getattr(module.config, "clip_qkv", None) if module.config.model_type == "olmoe" else None
+    clip = architecture.qkv_clip
 
     def heads(projected: torch.Tensor) -> torch.Tensor:
         return (projected if clip is None else projected.clamp(-clip, clip)).unflatten(1, (-1, module.head_dim))
 
     def rotated(projected: torch.Tensor, norm: FusedNorm | None) -> torch.Tensor:
-        if norm is not None and module.config.model_type == "olmoe":  # its norms span all heads
+        if norm is not None and architecture.qk_norm_spans_heads:
             projected, norm = norm(projected), None
         return context.ops.rotate(heads(projected), cos[0], sin[0], *((norm.weight, norm.eps) if norm else ()))
 

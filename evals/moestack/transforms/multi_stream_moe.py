@@ -1,16 +1,12 @@
 """`multi_stream_moe`: the shared or dense branch on a second stream, beside the routed experts."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 
-from moestack.runtime.context import Context
-from moestack.transforms import gemma
-from moestack.transforms.gemma import Branch
-
-RunBoth = Callable[[Branch, Branch], tuple[torch.Tensor, torch.Tensor]]
+from moestack.architecture import Branch, RunBoth
+from moestack.layers.context import Context
+from moestack.models import architecture_of
 
 
 class SideStream:
@@ -32,21 +28,6 @@ class SideStream:
 
 
 def apply(model: Any, run_both: RunBoth) -> None:
+    architecture = architecture_of(model.config)
     for layer in model.model.layers:
-        if model.config.model_type == "gemma4_text":
-            gemma.rewrite(layer).run_both = run_both
-        elif any(hasattr(getattr(layer, "mlp", None), name) for name in ("shared_expert", "shared_experts")):
-            layer.mlp.forward = partial(_block, layer.mlp, run_both)
-
-
-def _block(block: Any, run_both: RunBoth, hidden: torch.Tensor) -> torch.Tensor:
-    def shared() -> torch.Tensor:
-        if hasattr(block, "shared_experts"):
-            return block.shared_experts(hidden)
-        return torch.sigmoid(block.shared_expert_gate(hidden)) * block.shared_expert(hidden)
-
-    def routed() -> torch.Tensor:
-        _, routing, ids = block.gate(hidden[0])
-        return block.experts(hidden[0], ids, routing)[None]
-
-    return torch.add(*run_both(shared, routed))
+        architecture.split_branches(layer, run_both)

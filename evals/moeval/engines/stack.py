@@ -3,17 +3,19 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from moestack.config import StackConfig
-from moestack.errors import CannotRun, Failed, Refused
+from moestack.errors import CannotRun, Failed, InvalidConfig
+from moestack.models import architecture_of
+from moestack.quant import format_of
 from moestack.resolution import inspect_machine, resolve
-from moestack.runtime.engine import Engine
-from moestack.runtime.runner import Recipe, Runner
-from moestack.runtime.sequence import Job
+from moestack.runtime.executor import Executor
+from moestack.runtime.model_runner import ModelRunner, RunnerConfig
+from moestack.runtime.sequence import OutputOptions
+from moestack.runtime.sequence import Request as StackRequest
 from moeval.engines import faults
 from moeval.engines.protocol import Advance, Generate, Reply, Request, Score, share_forward_passes
 from moeval.engines.stopping import Stop
@@ -23,37 +25,37 @@ from moeval.runs import BLOCK_FP8_OF_EXPERTS, EngineReport
 
 
 class StackSession:
-    def __init__(self, engine: Engine, checkpoint: Checkpoint, requested: dict[str, Any]) -> None:
-        self.engine = engine
+    def __init__(self, executor: Executor, checkpoint: Checkpoint, requested: dict[str, Any]) -> None:
+        self.executor = executor
         self.checkpoint = checkpoint
         self.requested = requested
-        self.max_length = engine.config.max_seq_len or 0
+        self.max_length = executor.config.max_seq_len or 0
         self.quantiser = BLOCK_FP8_OF_EXPERTS
         self._stops: dict[tuple[str, ...], Stop] = {}
 
     def answer(self, requests: Sequence[Request], advance: Advance) -> list[Reply]:
         groups = share_forward_passes(requests)
-        jobs = [self._job([requests[index] for index in group]) for group in groups]
-        done = self.engine.run(jobs, lambda sequence: advance(1 + len(sequence.alternatives)))
+        merged = [self._merge([requests[index] for index in group]) for group in groups]
+        done = self.executor.run(merged, lambda sequence: advance(1 + len(sequence.alternatives)))
         replies = {}
         for (leader, *others), sequence in zip(groups, done, strict=True):
-            picks = tuple(sequence.picks)
-            reason: Any = "scored" if sequence.job.forced else "stop" if sequence.stopped else "length"
+            chosen, float32 = tuple(sequence.chosen_tokens), sequence.request.options.float32_logits
+            reason: Any = "scored" if sequence.request.forced else "stop" if sequence.stopped else "length"
             replies[leader] = Reply(
-                picks, tuple(sequence.logprobs), reason, unrounded=sequence.job.unrounded, top=tuple(sequence.top)
+                chosen, tuple(sequence.logprobs), reason, unrounded=float32, top=tuple(sequence.top_logprobs)
             )
-            replies |= {i: Reply(picks, (value,)) for i, value in zip(others, sequence.alternatives, strict=True)}
+            replies |= {i: Reply(chosen, (value,)) for i, value in zip(others, sequence.alternatives, strict=True)}
         return [replies[index] for index in range(len(requests))]
 
     def flush_cache(self) -> None:
-        self.engine.flush_cache()
+        self.executor.flush_cache()
 
     def report(self) -> EngineReport:
-        config, counters = self.engine.config, self.engine.counters()
+        config, counters = self.executor.config, self.executor.counters()
         if not counters.get("moe_calls") and not counters.get("fp8_moe_calls"):
             raise EngineError(f"moe_backend {config.moe_backend!r} was never called")
         settings = config.model_dump(mode="json")
-        settings["kv_cache_config"]["max_tokens"] = self.engine.cache_tokens
+        settings["kv_cache_config"]["max_tokens"] = self.executor.cache_tokens
         return EngineReport(
             name="stack",
             device=torch.cuda.get_device_name() if config.device == "cuda" else "cpu",
@@ -63,17 +65,19 @@ class StackSession:
             not_exercised=[feature for feature, counter in _features(config).items() if not counters.get(counter)],
         )
 
-    def _job(self, sharers: list[Request]) -> Job:
+    def _merge(self, sharers: list[Request]) -> StackRequest:
         request = sharers[0]
         if isinstance(request, Generate):
             if request.stop not in self._stops:
                 self._stops[request.stop] = Stop(self.checkpoint.tokenizer, self.checkpoint.end_tokens, request.stop)
-            return Job(
+            return StackRequest(
                 request.prompt, request.max_tokens, stop=None if request.ignore_eos else self._stops[request.stop]
             )
         others = tuple(other.tokens[0] for other in sharers[1:] if isinstance(other, Score))
-        job = Job(request.prompt, len(request.tokens), request.tokens, not request.decode, others)
-        return replace(job, unrounded=request.unrounded, top=request.top)
+        options = OutputOptions(float32_logits=request.unrounded, top_logprobs=request.top)
+        return StackRequest(
+            request.prompt, len(request.tokens), request.tokens, not request.decode, others, options=options
+        )
 
 
 @contextmanager
@@ -84,27 +88,28 @@ def open_stack(
     *,
     strict: bool,
     fault: str | None = None,
-    hooks: tuple[Callable[[Runner], None], ...] = (),
+    hooks: tuple[Callable[[ModelRunner], None], ...] = (),
 ) -> Iterator[StackSession]:
-    planted = faults.choose(fault) if fault else None
+    injection = faults.choose(fault) if fault else None
     config = resolve_or_refuse(checkpoint, asked, strict=strict)
-    if planted and (lacking := planted.dormant(config)):
-        warnings.warn(f"fault {planted.name} will not fire: it needs {lacking}", faults.Dormant, stacklevel=1)
+    if injection and (lacking := injection.inactive(config)):
+        warnings.warn(f"fault {injection.name} will not fire: it needs {lacking}", faults.Inactive, stacklevel=1)
     folder = None if config.load_format == "dummy" else checkpoint.weight_files()[0].parent
-    hooks = (planted.in_runner, *hooks) if planted else hooks
+    hooks = (injection.in_runner, *hooks) if injection else hooks
     with (
         _as_our_errors(),
-        closing(Engine(Recipe(folder, checkpoint.config.get_text_config(), config, hooks))) as engine,
+        closing(Executor(RunnerConfig(folder, checkpoint.config.get_text_config(), config, hooks))) as executor,
     ):
-        if planted:
-            planted.in_engine(engine)
-        yield StackSession(engine, checkpoint, requested)
+        if injection:
+            injection.in_executor(executor)
+        yield StackSession(executor, checkpoint, requested)
 
 
 def resolve_or_refuse(checkpoint: Checkpoint, asked: StackConfig, *, strict: bool) -> StackConfig:
     """The settings that take effect. If `strict`, nothing that was asked for may fall back."""
     with _as_our_errors():
-        resolved = resolve(asked, checkpoint.config.get_text_config(), inspect_machine(asked.device))
+        architecture = architecture_of(checkpoint.config.get_text_config())
+        resolved = resolve(asked, architecture, format_of(asked), inspect_machine(asked.device))
     for fallback in resolved.fallbacks:
         if strict:
             raise Unavailable(fallback.rpartition("; ")[0])
@@ -116,7 +121,7 @@ def resolve_or_refuse(checkpoint: Checkpoint, asked: StackConfig, *, strict: boo
 def _as_our_errors() -> Iterator[None]:
     try:
         yield
-    except Refused as error:
+    except InvalidConfig as error:
         raise BadInput(str(error)) from None
     except CannotRun as error:
         raise Unavailable(str(error)) from None

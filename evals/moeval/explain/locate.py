@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from moeval.case import Case
+from moeval.engines.hooks import HookedStack
 from moeval.engines.protocol import Score
 from moeval.engines.specs import Transformers
-from moeval.engines.taps import TappedStack
 from moeval.engines.trusted.replay import by_expert, replay
 from moeval.errors import NotFinite
 from moeval.explain.departure import Departure, Outputs, compare
@@ -17,7 +17,7 @@ from moeval.models import Checkpoint
 from moeval.report.progress import Progress
 
 _WATCHED = 6  # probes; each costs a row of every module's output for every token
-# In the order of a forward pass, as taps and as people name them.
+# In the order of a forward pass, as the hooks and as people name them.
 _MODULES = {
     "attention": "attention",
     "shared expert": "shared expert",
@@ -33,21 +33,21 @@ def locate(
 ) -> Departure | None:
     """Reruns all of `plan`, since a fault may need its batches. `suspects` are the probes that moved most."""
     probes = sorted(plan.probes, key=lambda pair: pair[0].id not in suspects)[:_WATCHED]
-    stack = TappedStack(**case.engine.settings)
+    stack = HookedStack(**case.engine.settings)
     stack.watch([Score(question.requests[0].prompt, tuple(probe.tokens), decode) for probe, question in probes])
-    with suppress(NotFinite):  # the taps show where the NaN began
+    with suppress(NotFinite):  # the hooks show where the NaN began
         measure(replace(case, engine=stack), checkpoint, [plan], progress, strict=True)
     if len(stack.recorded) < len(stack.watched):
         return Departure(layer=None, module="input tokens")
 
-    sequences = [(stack.watched[request], taps) for request, taps in stack.recorded.items()]
+    sequences = [(stack.watched[request], values) for request, values in stack.recorded.items()]
     same = {key: value for key, value in stack.settings.items() if key in ("dtype", "quant_algo", "device")}
     with Transformers(**same).open(checkpoint) as session:
         for layer, (trusted, exact) in enumerate(replay(session.model, sequences, stack.shared_branch(checkpoint))):
             places = [place for at, place in sequences[0][1] if at == layer]
-            theirs = {place: np.concatenate([taps[layer, place] for _, taps in sequences]) for place in places}
+            theirs = {place: np.concatenate([values[layer, place] for _, values in sequences]) for place in places}
             if "ids" in theirs:
-                theirs["router"] = by_expert(theirs["ids"], theirs["routing"], exact["router"].shape[1])
+                theirs["router"] = by_expert(theirs["ids"], theirs["topk_weights"], exact["router"].shape[1])
             for place, module in (({"input": "embedding"} if layer == 0 else {}) | _MODULES).items():
                 if place in exact:
                     outputs = Outputs(theirs[place], trusted[place], exact[place])

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from moeval import gate
 from moeval.case import Case
-from moeval.engines.faults import Dormant
+from moeval.engines.faults import Inactive
 from moeval.engines.specs import Stack
 from moeval.errors import BadInput, NotFinite
 from moeval.explain.departure import Departure
@@ -67,7 +67,7 @@ def explain(case: Case, progress: Progress = silent) -> Explanation:
                 failures[keys] = failure
         return keys in failures
 
-    with warnings.catch_warnings(action="ignore", category=Dormant):  # switching a trigger off is the point
+    with warnings.catch_warnings(action="ignore", category=Inactive):  # switching a trigger off is the point
         culprits = () if fails(()) else smallest_failing(list(differences.values), fails)
     smallest, failure = variant(culprits) or replace(case, tasks=(task,)), failures[culprits]
     as_judged, keys, _ = choose_keys(smallest, checkpoint, {task.name: gate.key_of(smallest, checkpoint, loaded)})

@@ -7,7 +7,7 @@ import pytest
 import moestack
 from moeval import Score, Stack, Task
 from moeval.engines import faults
-from moeval.engines.faults import planting
+from moeval.engines.faults import injection
 from moeval.errors import BadInput
 from moeval.models import Checkpoint, Model
 from moeval.tasks.loaded import LoadedTask
@@ -15,8 +15,8 @@ from moeval.tasks.loaded import LoadedTask
 CANARY = Checkpoint(Model(name="canary"))
 SETTINGS = {"device": "cpu", "max_num_tokens": 128, "moe_max_num_tokens": 100, "dtype": "float32"}
 STRENGTHS = {"lost_token": "=8", "offset_wrap": "=32", "wrong_pick": "=3"}
-ELSEWHERE = {planting.GRAPHS, planting.RANKS, planting.EXPERT_PARALLELISM}  # only a GPU or ranks fire these
-ON_ONE_CPU = [name for name, fault in faults.CATALOG.items() if ELSEWHERE.isdisjoint(fault.needs)]
+ELSEWHERE = {injection.GRAPHS, injection.RANKS, injection.EXPERT_PARALLELISM}  # only a GPU or ranks fire these
+ON_ONE_CPU = [name for name, fault in faults.CATALOG.items() if ELSEWHERE.isdisjoint(fault.triggers)]
 
 
 @functools.cache
@@ -34,7 +34,7 @@ def replies(fault=None, **changes):
 
 @pytest.mark.parametrize("name", ON_ONE_CPU)
 def test_each_fault_changes_the_answers(name):
-    precision = {"quant_algo": "FP8_BLOCK_SCALES"} if planting.FP8 in faults.CATALOG[name].needs else {}
+    precision = {"quant_algo": "FP8_BLOCK_SCALES"} if injection.FP8 in faults.CATALOG[name].triggers else {}
     assert replies(name + STRENGTHS.get(name, ""), **precision) != replies(None, **precision)
 
 
@@ -55,7 +55,7 @@ def test_a_fault_among_ranks_changes_the_answers(name):
     ],
 )
 def test_a_fault_without_its_trigger_changes_nothing_and_says_so(name, off):
-    with pytest.warns(faults.Dormant, match=f"fault {name} will not fire"):
+    with pytest.warns(faults.Inactive, match=f"fault {name} will not fire"):
         assert replies(name, **off) == replies(None, **off)
 
 

@@ -17,7 +17,7 @@ from moeval.errors import BadInput
 from moeval.models import Checkpoint, Model
 from moeval.report.progress import silent
 
-JOBS = tiny_models.jobs()
+JOBS = tiny_models.requests()
 REQUESTS = [Score(job.prompt, job.forced, top=5) for job in JOBS]
 
 

@@ -69,8 +69,8 @@ def _run_layer(layer: Any, dtype: torch.dtype, call: tuple[Any, Any], fed: Outpu
         return (exchange(place, output[0]), *output[1:]) if isinstance(output, tuple) else exchange(place, output)
 
     def exchange_routing(experts: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        theirs = tuple(map(exchange, ("experts' input", "ids", "routing"), inputs))
-        outputs["router"] = by_expert(outputs.pop("ids"), outputs.pop("routing"), len(experts.down_proj))
+        theirs = tuple(map(exchange, ("experts' input", "ids", "topk_weights"), inputs))
+        outputs["router"] = by_expert(outputs.pop("ids"), outputs.pop("topk_weights"), len(experts.down_proj))
         return theirs
 
     with ExitStack() as hooks:

@@ -1,0 +1,92 @@
+"""What the stack needs to know of a model. Each module of `moestack.models` states where its own differs."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from moestack.activation import Activation
+from moestack.errors import InvalidConfig
+
+Branch = Callable[[], torch.Tensor]
+RunBoth = Callable[[Branch, Branch], tuple[torch.Tensor, torch.Tensor]]  # the shared branch, then the routed one
+
+_ACTIVATIONS = {
+    "silu": Activation("silu"),
+    "swish": Activation("silu"),
+    "gelu": Activation("gelu"),
+    "gelu_new": Activation("gelu_tanh"),
+    "gelu_pytorch_tanh": Activation("gelu_tanh"),
+}
+
+
+class ExpertLayout(NamedTuple):
+    """How a checkpoint stores its routed experts. The defaults are the stack's own layout."""
+
+    biased: bool = False
+    interleaved: bool = False  # whether stacked gate and up alternate, row by row
+    transposed: bool = False  # whether stacked matrices are [inputs, outputs]
+
+
+class Architecture:
+    # Keys of the model's configuration.
+    intermediate_size_key = "intermediate_size"
+    top_k_key = "num_experts_per_tok"
+    activation_key = "hidden_act"
+
+    # Modules, by their path from a decoder layer.
+    moe_block = "mlp"
+    shared_branch: str | None = None  # runs beside the routed experts
+    shared_output_norm: str | None = None  # between a branch and the sum of the two
+    routed_output_norm: str | None = None
+
+    expert_layout = ExpertLayout()
+    windows: Literal["none", "all", "by_layer"] = "none"
+    standard_attention = True  # q, k and v projections, then a rotation of each head's halves
+    qk_norm_spans_heads = False
+
+    def __init__(self, config: Any) -> None:
+        """`config` is transformers' text configuration."""
+        self.config = config
+
+    def validate(self) -> None:
+        """Raises for a variant that the stack cannot run."""
+        rope = self.config.rope_parameters
+        for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+            # These change with the longest sequence in a batch, so one request would alter another's answer.
+            if parameters.get("rope_type") in ("dynamic", "longrope"):
+                raise InvalidConfig(f"the stack does not run rope_type {parameters['rope_type']!r}")
+        self.activation()
+
+    @property
+    def intermediate_size(self) -> int:
+        """Of one routed expert."""
+        return getattr(self.config, self.intermediate_size_key)
+
+    @property
+    def top_k(self) -> int:
+        return getattr(self.config, self.top_k_key)
+
+    @property
+    def qkv_clip(self) -> float | None:
+        return None
+
+    def activation(self) -> Activation:
+        if (name := getattr(self.config, self.activation_key)) not in _ACTIVATIONS:
+            raise InvalidConfig(f"the stack does not run activation {name!r}; it runs {', '.join(_ACTIVATIONS)}")
+        return _ACTIVATIONS[name]
+
+    def window(self, layer: int) -> int | None:
+        by_layer = self.windows == "by_layer" and self.config.layer_types[layer] == "sliding_attention"
+        return self.config.sliding_window if by_layer or self.windows == "all" else None
+
+    def scale_logits(self, logits: torch.Tensor) -> torch.Tensor:
+        """What the model does to its head's output. It may work in place."""
+        return logits
+
+    def fused_forward(self, layer: Any) -> Callable[..., torch.Tensor] | None:
+        """A decoder layer's forward over fused norms, unless it is the usual one: norm, attention, norm, MoE block."""
+        return None
+
+    def split_branches(self, layer: Any, run_both: RunBoth) -> None:
+        """Makes a decoder layer run its shared branch, if it has one, and its routed experts through `run_both`."""

@@ -1,0 +1,37 @@
+"""An experts implementation that transformers knows, as a backend."""
+
+import copy
+from typing import Any
+
+import torch
+
+from moestack.errors import Failed
+from moestack.weights import ExpertWeights
+
+
+class TransformersBackend:
+    def __init__(self, name: str, emptied: Any) -> None:
+        """`emptied` is the model's own experts module, without its parameters."""
+        self.module = emptied
+        self.module.config = copy.copy(emptied.config)
+        self.module.config._experts_implementation = name
+
+    def __call__(
+        self, hidden: torch.Tensor, ids: torch.Tensor, topk_weights: torch.Tensor, weights: ExpertWeights
+    ) -> torch.Tensor:
+        module = self.module
+        module.num_experts = weights.experts
+        for name, projection in (("gate_up_proj", weights.gate_up), ("down_proj", weights.down)):
+            weight, bias = projection.stacked, projection.bias
+            if name == "gate_up_proj" and not module.is_concatenated:
+                weight, bias = _interleaved(weight), bias if bias is None else _interleaved(bias)
+            setattr(module, name, weight.mT if module.is_transposed else weight)
+            setattr(module, f"{name}_bias", bias)
+        try:
+            return module(hidden, ids.clamp_min(0), torch.where(ids >= 0, topk_weights, 0))
+        except ImportError as error:  # transformers loads some kernels on first use
+            raise Failed(f"moe_backend {module.config._experts_implementation!r} did not load: {error}") from None
+
+
+def _interleaved(gate_up: torch.Tensor) -> torch.Tensor:
+    return torch.stack(gate_up.chunk(2, 1), 2).flatten(1, 2)

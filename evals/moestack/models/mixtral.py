@@ -1,0 +1,7 @@
+"""Mixtral."""
+
+from moestack.architecture import Architecture
+
+
+class Mixtral(Architecture):
+    windows = "all"

@@ -1,0 +1,11 @@
+"""OLMoE: queries and keys are normed across all heads, and may be clipped."""
+
+from moestack.architecture import Architecture
+
+
+class Olmoe(Architecture):
+    qk_norm_spans_heads = True
+
+    @property
+    def qkv_clip(self) -> float | None:
+        return self.config.clip_qkv

@@ -1,0 +1,27 @@
+"""FP8 with one scale for each block: 128×128 of a weight, 1×128 of activations."""
+
+import torch
+from torch.nn import functional
+
+from moestack.weights import WeightFormat
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+BLOCK = 128
+
+
+def quantize(values: torch.Tensor, block_rows: int = BLOCK) -> tuple[torch.Tensor, torch.Tensor]:
+    rows, width = values.shape
+    padded = functional.pad(values.float(), (0, -width % BLOCK, 0, -rows % block_rows))
+    blocks = padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, block_rows))
+    scales = blocks.abs().amax(3).amax(1).clamp_min(1e-12) / FP8_MAX
+    scaled = (blocks / scales[:, None, :, None]).flatten(2).flatten(0, 1)
+    return scaled[:rows, :width].to(FP8).contiguous(), scales
+
+
+def dequantize(values: torch.Tensor, scales: torch.Tensor, block_rows: int = BLOCK) -> torch.Tensor:
+    rows, width = values.shape
+    return values.float() * scales.repeat_interleave(block_rows, 0)[:rows].repeat_interleave(BLOCK, 1)[:, :width]
+
+
+FORMAT = WeightFormat(FP8, BLOCK, quantize)

@@ -1,0 +1,18 @@
+"""Reference ops: the kernels in plain torch. They are what each must compute, and what runs on a CPU."""
+
+from moestack.reference.attention import paged_attention, store_kv
+from moestack.reference.elementwise import add_rms_norm, rms_norm, rotate
+from moestack.reference.experts import combine, expert_matmul, group_by_expert
+from moestack.reference.fp8 import quantize_rows
+
+__all__ = [
+    "add_rms_norm",
+    "combine",
+    "expert_matmul",
+    "group_by_expert",
+    "paged_attention",
+    "quantize_rows",
+    "rms_norm",
+    "rotate",
+    "store_kv",
+]
