@@ -7,7 +7,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 WAIVES ?= tests/accuracy/waives.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup test lint accuracy slow servers agreement nightly canary-references
+.PHONY: setup test lint accuracy slow servers agreement nightly
 
 setup: .venv/installed
 
@@ -15,7 +15,7 @@ setup: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(INSTALL) torch
 	$(INSTALL) --editable '.[dev]'
-	$(BIN)/python -c 'import moeval.gate, moeval.engines.stack'
+	$(BIN)/python -c 'import moeval.gate.checking, moeval.engines.stack.session'
 	touch $@
 
 lint: setup
@@ -28,7 +28,7 @@ test: lint
 	$(PYTEST) -n 2 --dist worksteal -m 'not nightly and not slow' --ignore tests/servers
 
 accuracy: setup
-	$(PYTEST) -n 2 --dist worksteal -m 'not slow' -k 'not items_alone' tests/accuracy/test_canary.py
+	$(PYTEST) -n 2 --dist worksteal -rfE -m 'not slow' -k 'not items_alone' tests/accuracy/test_canary.py
 
 slow: setup
 	$(PYTEST) -n 2 --dist worksteal -m slow --ignore tests/servers
@@ -44,10 +44,3 @@ agreement: setup
 nightly: setup
 	$(BIN)/pytest tests/accuracy --moeval-out=results --moeval-strict --moeval-waives=$(WAIVES); status=$$?; \
 	$(BIN)/moeval report results && exit $$status
-
-# The package carries a copy of the canary's references, for `moeval demo` and `moeval init`.
-canary-references:
-	rm -rf evals/moeval/canary/references
-	mkdir -p evals/moeval/canary/references/evidence
-	cp references/canary_*.yaml evals/moeval/canary/references
-	cp -r references/evidence/canary_* evals/moeval/canary/references/evidence

@@ -8,9 +8,9 @@ import typer
 from lm_eval.models.huggingface import HFLM
 
 from moeval import Stack, Task, gate
-from moeval.case import Case, data_from_environment
-from moeval.models import Model
-from moeval.runs import Item
+from moeval.engines.checkpoint import Model
+from moeval.formats.run import Item
+from moeval.gate.case import Case, data_from_environment
 from moeval.tasks.loaded import Question
 from true_shapes import GRANITE
 

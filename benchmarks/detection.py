@@ -19,14 +19,14 @@ import typer
 import detection_plan as plan
 import true_shapes
 from moeval import GSM8K, MMLU, Stack, Task, Transformers, canary, gate
-from moeval.case import Case, data_from_environment
-from moeval.errors import NotFinite
-from moeval.measure import build_questions
-from moeval.models import Model
-from moeval.references import refresh
-from moeval.references.store import Store
-from moeval.report.progress import silent
-from moeval.verdict.results import Outcome
+from moeval.engines.checkpoint import Model
+from moeval.formats.result import Outcome
+from moeval.gate.case import Case, data_from_environment
+from moeval.gate.planning import build_questions
+from moeval.refresh import recording
+from moeval.store.references import Store
+from moeval.util.errors import NotFinite
+from moeval.util.progress import silent
 
 RESULTS = Path(__file__).parent / "results"
 GRANITE = Model(name=true_shapes.GRANITE)
@@ -98,7 +98,7 @@ def on_granite(workers: int = 1) -> None:
     with tempfile.TemporaryDirectory() as folder:
         task = GSM8K(samples=1, num_fewshot=0, max_gen_toks=8)
         case = Case(GRANITE, Transformers(device="cpu"), (task,), data_from_environment(), Path(folder))
-        refresh.refresh(case, refresh.Options())
+        recording.refresh(case, recording.Options())
         quick = replace(case, engine=Stack(device="cpu"), checks=("drift",))
         run_all("granite", quick, plan.GRANITE_FAULTS, plan.GRANITE_HEALTHY, workers)
 
@@ -110,8 +110,9 @@ def cost() -> None:
     checkpoint, tasks = gate.load(case)
     quick = full = 0
     for task in tasks:
-        probes = gate.plan(case, task, Store(case.references).find(gate.key_of(case, checkpoint, task)), silent).probes
-        quick += sum(2 * (len(question.requests[0].prompt) + len(probe.tokens)) for probe, question in probes)
+        reference = Store(case.references).find(gate.key_of(case, checkpoint, task))
+        prompts = gate.plan(case, task, reference, silent).prompts
+        quick += sum(2 * (len(prompts[p.id].requests[0].prompt) + len(p.tokens)) for p in reference.probes)
         full += sum(len(question.requests[0].prompt) for question in build_questions(task, task.subset(None), silent))
     print(f"--quick: {quick:,} tokens; a full run: {full:,}; 1/{full / quick:.0f}")
 

@@ -23,9 +23,9 @@ import card
 import stock
 import true_shapes
 from moeval import GSM8K, MMLU, Generate, Score, Stack, Task
-from moeval.case import data_from_environment
-from moeval.engines.stack import open_stack
-from moeval.models import Checkpoint, Model
+from moeval.engines.checkpoint import Checkpoint, Model
+from moeval.engines.stack.session import open_stack
+from moeval.gate.case import data_from_environment
 from moeval.tasks.loaded import LoadedTask, Question
 from moeval.tasks.scoring import score_item
 

@@ -18,11 +18,12 @@ import transformers
 import typer
 
 import true_shapes
-from moeval import GSM8K, MMLU, Stack, Task, Transformers, gate, settings
-from moeval.case import Case, data_from_environment
-from moeval.models import Model
-from moeval.references import refresh
-from moeval.report import text
+from moeval import GSM8K, MMLU, Stack, Task, Transformers, gate
+from moeval.engines.checkpoint import Model
+from moeval.gate.case import Case, data_from_environment
+from moeval.refresh import recording
+from moeval.report import terminal
+from moeval.util import settings
 
 GEMMA_SETTINGS = Path(__file__).parents[1] / "tests/accuracy/configs/gemma4_moe.yaml"
 H100_BYTES = 81559 * 2**20
@@ -40,7 +41,7 @@ def random_case(config: object, tokenizer: str, *tasks: Task) -> Iterator[Case]:
 def show_run(case: Case) -> None:
     started = time.perf_counter()
     run = gate.run(case)
-    print(text.render_run(run), f"{time.perf_counter() - started:.1f} s with prompts and loading", sep="\n")
+    print(terminal.render_run(run), f"{time.perf_counter() - started:.1f} s with prompts and loading", sep="\n")
     print(f"counters: {run.engine.counters}\nnot exercised: {run.engine.not_exercised}")
     print(f"cache: {run.engine.settings['kv_cache_config']['max_tokens']:,} tokens")
 
@@ -58,9 +59,9 @@ def agreement(source: str = true_shapes.GRANITE) -> None:
         torch.manual_seed(0)
         with torch.device("cuda"):
             transformers.AutoModelForCausalLM.from_config(config).save_pretrained(case.model.path)
-        refresh.refresh(replace(case, engine=Transformers()), refresh.Options())
+        recording.refresh(replace(case, engine=Transformers()), recording.Options())
         stack = Stack(moe_backend="triton", kv_cache_config={"max_tokens": 2**16})
-        print(text.render(gate.check(replace(case, engine=stack, checks=("drift",)))))
+        print(terminal.render(gate.check(replace(case, engine=stack, checks=("drift",)))))
 
 
 @app.command()

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from statistics import median
 
 from moeval import Stack, Task, gate
-from moeval.case import Case
-from moeval.models import Model
+from moeval.engines.checkpoint import Model
+from moeval.gate.case import Case
 from moeval.suite import work
 from moeval.suite.isolation import Isolation, value_of
 

@@ -23,8 +23,8 @@ def command_seconds(*words: str, folder: str = ".") -> float:
 
 def prepare_mmlu(samples: int) -> str:
     from moeval import MMLU
-    from moeval.case import data_from_environment
-    from moeval.models import Checkpoint, Model
+    from moeval.engines.checkpoint import Checkpoint, Model
+    from moeval.gate.case import data_from_environment
     from moeval.tasks.loaded import LoadedTask
     from true_shapes import GRANITE
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
-from moeval.engines.faults import CATALOG
+from moeval.engines.stack.faults import CATALOG
 
 RESULTS, DOCS = Path(__file__).parent / "results", Path(__file__).parents[1] / "docs"
 GATES = ("moeval", "TensorRT-LLM", "SGLang", "vLLM")

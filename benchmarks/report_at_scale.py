@@ -14,8 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from moeval.report.nights import Session, require_nights
-from moeval.report.records import Manifest, Record
+from moeval.formats.session import Manifest, Record
+from moeval.store.results import PytestRun, require_nights
 
 CASES, NIGHTS, SHARDS = 500, 90, 4
 
@@ -35,9 +35,9 @@ def write_nights(folder: Path, samples: list[Record]) -> None:
             shard=(shard + 1, SHARDS),
             cases=[record.id for record in own],
             elsewhere=[case for index, case in enumerate(cases) if index % SHARDS != shard],
-            briefs={record.id: record.brief() for record in own},
+            summaries={record.id: record.summary() for record in own},
         )
-        session = Session(folder / manifest.night / str(shard), manifest)
+        session = PytestRun(folder / manifest.night / str(shard), manifest)
         session.save()
         (session.folder / "cases").mkdir()
         for index, record in enumerate(own):  # not Session.store, which waits for the disk each time

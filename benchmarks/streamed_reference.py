@@ -17,10 +17,10 @@ import typer
 
 import true_shapes
 from moeval import MMLU, Stack, gate
-from moeval.case import Case, data_from_environment
-from moeval.models import Model
-from moeval.references import refresh
-from moeval.report import text
+from moeval.engines.checkpoint import Model
+from moeval.gate.case import Case, data_from_environment
+from moeval.refresh import recording
+from moeval.report import terminal
 
 RESULT = Path(__file__).parent / "results" / "streamed_reference.json"
 
@@ -50,7 +50,7 @@ def main(folder: Path, tokenizer: str = true_shapes.GRANITE) -> None:
         print("the checkpoint is written", flush=True)
         model, references = Model(name="random", path=Path(scratch)), Path(scratch) / "references"
         case = Case(model, Stack(), (MMLU(),), data_from_environment(), references, checks=("drift",))
-        [row] = refresh.refresh(case, refresh.Options(probes_only=True), watch := Watch())
+        [row] = recording.refresh(case, recording.Options(probes_only=True), watch := Watch())
         assert row.new.drift
         result: dict[str, Any] = {
             "device": torch.cuda.get_device_name(),
@@ -67,7 +67,7 @@ def main(folder: Path, tokenizer: str = true_shapes.GRANITE) -> None:
         print(result, flush=True)
         for fault in (None, "top_k_short=1"):
             judged = gate.check(replace(case, fault=fault))
-            print(text.render(judged), flush=True)
+            print(terminal.render(judged), flush=True)
             findings = {
                 f.path: f.model_dump(include={"scale", "ratio", "lower_bound", "healthy"})
                 for f in judged.tasks["mmlu"].drift

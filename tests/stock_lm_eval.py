@@ -9,8 +9,8 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 from moeval import Stack, gate
-from moeval.case import Case
-from moeval.models import Checkpoint, Model
+from moeval.engines.checkpoint import Checkpoint, Model
+from moeval.gate.case import Case
 
 
 class OnlySome(HFLM):

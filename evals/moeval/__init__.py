@@ -3,12 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from moeval import moved
+
 if TYPE_CHECKING:
-    from moeval.engines.protocol import Engine, Generate, Reply, Score
-    from moeval.engines.specs import LmEval, Server, Stack, Transformers
-    from moeval.runs import EngineReport
+    from moeval.engines.lm_eval.spec import LmEval
+    from moeval.engines.protocol import Engine
+    from moeval.engines.server.spec import Server
+    from moeval.engines.stack.spec import Stack
+    from moeval.engines.transformers.spec import Transformers
+    from moeval.formats.requests import Generate, Reply, Score
+    from moeval.formats.run import EngineReport
+    from moeval.formats.task import GSM8K, MMLU, Task
     from moeval.suite.base import AccuracySuite
-    from moeval.tasks.spec import GSM8K, MMLU, Task
 
 __all__ = [
     "GSM8K",
@@ -29,18 +35,20 @@ __all__ = [
 _HOMES = {
     "AccuracySuite": "moeval.suite.base",
     "Engine": "moeval.engines.protocol",
-    "EngineReport": "moeval.runs",
-    "GSM8K": "moeval.tasks.spec",
-    "Generate": "moeval.engines.protocol",
-    "LmEval": "moeval.engines.specs",
-    "MMLU": "moeval.tasks.spec",
-    "Reply": "moeval.engines.protocol",
-    "Score": "moeval.engines.protocol",
-    "Server": "moeval.engines.specs",
-    "Stack": "moeval.engines.specs",
-    "Task": "moeval.tasks.spec",
-    "Transformers": "moeval.engines.specs",
+    "EngineReport": "moeval.formats.run",
+    "GSM8K": "moeval.formats.task",
+    "Generate": "moeval.formats.requests",
+    "LmEval": "moeval.engines.lm_eval.spec",
+    "MMLU": "moeval.formats.task",
+    "Reply": "moeval.formats.requests",
+    "Score": "moeval.formats.requests",
+    "Server": "moeval.engines.server.spec",
+    "Stack": "moeval.engines.stack.spec",
+    "Task": "moeval.formats.task",
+    "Transformers": "moeval.engines.transformers.spec",
 }
+
+moved.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -6,8 +6,8 @@ import pytest
 
 import stock_lm_eval
 from moeval import GSM8K, MMLU
-from moeval.case import data_from_environment
-from moeval.models import Checkpoint, Model
+from moeval.engines.checkpoint import Checkpoint, Model
+from moeval.gate.case import data_from_environment
 from moeval.tasks.loaded import LoadedTask
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

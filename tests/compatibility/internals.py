@@ -3,20 +3,20 @@
 from moestack.config import StackConfig as StackSettings
 from moeval.canary import CHECKPOINT as CANARY_FOLDER
 from moeval.cli.app import app
-from moeval.compare.pairing import Comparison
-from moeval.engines.faults import CATALOG as FAULTS
+from moeval.diagnose.explain.search import Explanation
 from moeval.engines.server.config import ServerConfig as ServerSettings
-from moeval.engines.specs import TransformersConfig as TransformersSettings
-from moeval.errors import BadInput, EngineError, Unavailable, Unreachable
-from moeval.explain.search import Explanation
-from moeval.references.evidence import Evidence
-from moeval.references.rows import Row
-from moeval.report.records import Manifest as SessionFile
-from moeval.report.records import Record as CaseFile
-from moeval.runs import Run
-from moeval.schema import parse
-from moeval.settings import flatten
-from moeval.verdict.results import EXIT_STATUS, Result
+from moeval.engines.stack.faults import CATALOG as FAULTS
+from moeval.engines.transformers.config import TransformersConfig as TransformersSettings
+from moeval.formats.comparison import Comparison
+from moeval.formats.evidence import Evidence
+from moeval.formats.result import EXIT_STATUS, Result
+from moeval.formats.row import Row
+from moeval.formats.run import Run
+from moeval.formats.session import Manifest as SessionFile
+from moeval.formats.session import Record as CaseFile
+from moeval.util.errors import BadInput, EngineError, Unavailable, Unreachable
+from moeval.util.schema import parse
+from moeval.util.settings import flatten
 
 __all__ = [
     "CANARY_FOLDER",

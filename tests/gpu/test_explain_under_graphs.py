@@ -1,9 +1,9 @@
 import pytest
 
 from moeval import Stack, Task, canary
-from moeval.case import Case
-from moeval.explain.search import explain
-from moeval.models import Model
+from moeval.diagnose.explain.search import explain
+from moeval.engines.checkpoint import Model
+from moeval.gate.case import Case
 
 pytestmark = pytest.mark.gpu(min_sm=80)
 

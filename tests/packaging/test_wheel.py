@@ -4,6 +4,8 @@ import sys
 import sysconfig
 import venv
 
+from moeval import canary
+
 
 def test_from_a_wheel_the_demo_runs_offline_and_the_suite_that_init_writes_passes(tmp_path, pytestconfig):
     """The new environment borrows this one's dependencies, and holds moeval from the wheel alone."""
@@ -23,6 +25,8 @@ def test_from_a_wheel_the_demo_runs_offline_and_the_suite_that_init_writes_passe
     run(*pip, "--python", home / "bin/python", "install", "--quiet", "--no-deps", *tmp_path.glob("moeval-*.whl"))
     [packages] = home.glob("lib/python*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    assert sorted(path.name for path in packages.glob("moeval/canary/references/evidence/*")) == list(canary.TASKS)
 
     environment |= {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     assert run(home / "bin/python", "-c", "import moeval; print(moeval.__file__)").startswith(str(packages))

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from moeval import MMLU, AccuracySuite, Generate, Score, Server
-from moeval.errors import EngineError
-from moeval.models import Checkpoint, Model
-from moeval.report.text import render
+from moeval.engines.checkpoint import Checkpoint, Model
+from moeval.report.terminal import render
+from moeval.util.errors import EngineError
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROGRAM = os.environ.get("LLAMA_SERVER")

@@ -6,9 +6,9 @@ from importlib.util import find_spec
 import pytest
 
 from moeval import Server, Task, canary, gate
-from moeval.case import Case
-from moeval.errors import EngineError
-from moeval.models import Model
+from moeval.engines.checkpoint import Model
+from moeval.gate.case import Case
+from moeval.util.errors import EngineError
 
 pytestmark = pytest.mark.skipif(not find_spec("uvicorn"), reason="needs transformers[serving]")
 

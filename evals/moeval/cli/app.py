@@ -7,8 +7,8 @@ import warnings
 import typer
 
 from moeval.cli import check, compare, demo, explain, init, refresh, report
-from moeval.errors import MoevalError
-from moeval.report.text import printable
+from moeval.report.terminal import printable
+from moeval.util.errors import MoevalError
 
 app = typer.Typer(
     help="Accuracy gates for fused Mixture-of-Experts inference.",

@@ -2,16 +2,17 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from moeval.case import Case
 from moeval.cli.options import Json, takes_case
-from moeval.errors import BadInput
-from moeval.files import require_writable, write_atomically
-from moeval.report import text
-from moeval.report.progress import bars
+from moeval.gate.case import Case
+from moeval.report import terminal
+from moeval.util.errors import BadInput
+from moeval.util.files import require_writable, write_atomically
+from moeval.util.progress import bars
+from moeval.verdict import registry
 
 
 @takes_case()
@@ -27,7 +28,7 @@ def run(
 
     with bars() as progress:
         measured = gate.run(case, progress)
-    print(measured.model_dump_json() if json else text.render_run(measured))
+    print(measured.model_dump_json() if json else terminal.render_run(measured))
     if out is not None:
         write_atomically(out, measured.model_dump_json().encode())
 
@@ -35,19 +36,21 @@ def run(
 @takes_case()
 def check(
     case: Case,
-    quick: Annotated[bool, typer.Option("--quick", help="Run the drift check alone.")] = False,
-    checks: Annotated[str | None, typer.Option(help="The checks to run. Default: score,paired,drift.")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Run only the checks that need no task items.")] = False,
+    checks: Annotated[
+        str | None, typer.Option(help=f"The checks to run. Default: {','.join(registry.names())}.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Measure a model, and judge it against its references."""
     if quick and checks is not None:
         raise BadInput("give --quick or --checks, not both")
     if quick or checks is not None:
-        names: Any = ["drift"] if checks is None else checks.lower().replace(",", " ").split()
+        names = registry.quick() if checks is None else checks.lower().replace(",", " ").split()
         case = replace(case, checks=tuple(names))
     from moeval import gate
 
     with bars() as progress:
         result = gate.check(case, progress)
-    print(result.model_dump_json() if json else text.render(result))
+    print(result.model_dump_json() if json else terminal.render(result))
     raise typer.Exit(result.exit_status)

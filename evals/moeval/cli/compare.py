@@ -16,7 +16,7 @@ def compare(
     json: Json = False,
 ) -> None:
     """Judge B's answers against A's, item by item."""
-    from moeval.compare import pairing, sides
+    from moeval.diagnose.compare import pairing, sides
     from moeval.report.comparison import render
 
     comparison = pairing.compare(sides.read_side(a, metric), sides.read_side(b, metric), common=common)

@@ -5,12 +5,12 @@ from dataclasses import replace
 import typer
 
 from moeval import canary
-from moeval.case import Case
-from moeval.engines.specs import Stack
-from moeval.models import Model
-from moeval.report import text
-from moeval.tasks.spec import Task
-from moeval.verdict.results import Outcome
+from moeval.engines.checkpoint import Model
+from moeval.engines.stack.spec import Stack
+from moeval.formats.result import Outcome
+from moeval.formats.task import Task
+from moeval.gate.case import Case
+from moeval.report import terminal
 
 FAULT = "top_k_short"
 
@@ -23,9 +23,9 @@ def demo() -> None:
     healthy = Case(Model(name=canary.NAME), Stack(), (task,), references=canary.REFERENCES)
     print("The canary is a 7 MB MoE with generated tasks. First, on a healthy stack:\n", flush=True)
     passed = gate.check(healthy)
-    print(f"{text.render(passed)}\n\nNow each token loses the weakest of its four experts:\n", flush=True)
+    print(f"{terminal.render(passed)}\n\nNow each token loses the weakest of its four experts:\n", flush=True)
     failed = gate.check(replace(healthy, fault=FAULT))
-    print(text.render(failed))
+    print(terminal.render(failed))
 
     judged = failed.tasks[task.name]
     caught = any(finding.failed for finding in judged.drift)

@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from moeval.case import Case
 from moeval.cli.options import Json, takes_case
-from moeval.report.progress import bars
-from moeval.report.text import printable
+from moeval.gate.case import Case
+from moeval.report.terminal import printable
+from moeval.util.progress import bars
 
 if TYPE_CHECKING:
-    from moeval.explain.departure import Departure
-    from moeval.explain.search import Explanation
+    from moeval.diagnose.explain.divergence import Divergence
+    from moeval.diagnose.explain.search import Explanation
 
 
 @takes_case()
 def explain(case: Case, json: Json = False) -> None:
     """Name the smallest set of settings that causes a failure, and the first module that goes wrong."""
-    from moeval.explain import search
+    from moeval.diagnose.explain import search
 
     with bars() as progress:
         found = search.explain(case, progress)
@@ -40,18 +40,20 @@ def _lines(found: "Explanation") -> Iterator[str]:
         yield from (f"  {key}={json_text.dumps(value)}" for key, value in found.culprits.items())
     else:
         yield "The plain configuration fails too, so no setting is the cause."
-    yield _where(found.departure)
+    yield _where(found.divergence)
     yield from ("To reproduce:", f"  {found.command}")
 
 
-def _where(departure: "Departure | None") -> str:
-    if departure is None:
-        return "No layer departs from transformers on the same input: look at the final norm, the head and sampling."
-    if departure.layer is None:
+def _where(divergence: "Divergence | None") -> str:
+    if divergence is None:
+        return "No layer diverges from transformers on the same input: look at the final norm, the head and sampling."
+    if divergence.layer is None:
         return "The model was fed other tokens than the prompt's."
-    expert = "" if departure.expert is None else f", expert {departure.expert}"
-    size = "NaN" if departure.error is None else f"up to {departure.error:.1%} off, against {departure.healthy:.1%}"
+    expert = "" if divergence.expert is None else f", expert {divergence.expert}"
+    size = (
+        "NaN" if divergence.error is None else f"up to {divergence.error:.1%} off, against {divergence.noise_floor:.1%}"
+    )
     return (
-        f"First departure: layer {departure.layer}, {departure.module}{expert} "
-        f"({departure.tokens} of {departure.compared} tokens, {size})."
+        f"First divergence: layer {divergence.layer}, {divergence.module}{expert} "
+        f"({divergence.tokens} of {divergence.compared} tokens, {size})."
     )

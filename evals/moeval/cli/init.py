@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from moeval import canary
-from moeval.case import DEFAULT_REFERENCES
-from moeval.errors import BadInput
-from moeval.files import write_atomically
-from moeval.report.text import printable
+from moeval.gate.case import DEFAULT_REFERENCES
+from moeval.report.terminal import printable
+from moeval.util.errors import BadInput
+from moeval.util.files import write_atomically
 
 _STARTER = Path(__file__).parent / "starter"
 _TEST = Path("tests/accuracy/test_moe_accuracy.py")
@@ -20,7 +20,7 @@ _WORKFLOW = Path(".github/workflows/moeval-nightly.yml")
 def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="The repository's root.")] = Path()) -> None:
     """Write a working suite: a test class for the bundled canary, its references, and a nightly job."""
     sources = {_TEST: _STARTER / "test_moe_accuracy.py.txt", _WORKFLOW: _STARTER / "nightly.yml"}
-    for pattern in ("*.yaml", "evidence/*/*"):
+    for pattern in ("*.yaml", "evidence/canary_*/*"):
         sources |= {DEFAULT_REFERENCES / f.relative_to(canary.REFERENCES): f for f in canary.REFERENCES.glob(pattern)}
     contents = {folder / target: source.read_bytes() for target, source in sources.items()}
     for target, content in contents.items():

@@ -10,18 +10,18 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from moeval import canary, settings
-from moeval.case import DEFAULT_REFERENCES, Case, data_from_environment, no_reference_from_environment
+from moeval import canary
+from moeval.engines.built_in import ENGINES
+from moeval.engines.checkpoint import Model
 from moeval.engines.protocol import Engine
-from moeval.engines.specs import LmEval, Server, Stack, Transformers
-from moeval.errors import BadInput, EngineError, first_line, suggestion
-from moeval.models import Model
-from moeval.tasks.spec import Task, spelt_as_built_in
+from moeval.engines.server.spec import Server
+from moeval.formats.task import Task, spelt_as_built_in
+from moeval.gate.case import DEFAULT_REFERENCES, Case, data_from_environment, no_reference_from_environment
+from moeval.util import settings
+from moeval.util.errors import BadInput, EngineError, first_line, suggestion
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Command = Callable[..., None]
-
-_ENGINES: dict[str, Callable[..., Engine]] = {kind.name: kind for kind in (Stack, Transformers, Server, LmEval)}
 
 
 def build_case(
@@ -29,7 +29,7 @@ def build_case(
     task: Annotated[list[str] | None, Option(help="An lm-eval task; repeatable. Default: mmlu and gsm8k.")] = None,
     samples: Annotated[int | None, Option(help="Items a task.")] = None,
     items: Annotated[str | None, Option(help="Named items, such as gsm8k/0,mmlu_anatomy/3.")] = None,
-    engine: Annotated[str, Option(help=f"One of {', '.join(_ENGINES)}, or pkg.mod:Class.")] = "stack",
+    engine: Annotated[str, Option(help=f"One of {', '.join(ENGINES)}, or pkg.mod:Class.")] = "stack",
     url: Annotated[str | None, Option(help="Where --engine server finds a running server.")] = None,
     config: Annotated[Path | None, Option(help="A YAML file of engine and task settings.")] = None,
     assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting.")] = None,
@@ -40,7 +40,7 @@ def build_case(
     references: Annotated[Path, Option(help="The references folder.")] = DEFAULT_REFERENCES,
     no_reference: Annotated[bool, Option("--no-reference", help="Only measure a task that has no reference.")] = False,
     extra_acc_spec: Annotated[str | None, Option(help="Selects rows with this extra_acc_spec.")] = None,
-    fault: Annotated[str | None, Option(metavar="NAME[=STRENGTH]", help="Plant a fault in the stack.")] = None,
+    fault: Annotated[str | None, Option(metavar="NAME[=STRENGTH]", help="Inject a fault into the stack.")] = None,
 ) -> Case:
     if url is not None and engine.lower() != Server.name:
         raise BadInput("--url goes with --engine server")
@@ -86,10 +86,10 @@ def takes_case(default_engine: str = "stack", *, needs_model: bool = True) -> Ca
 
 
 def _engine(name: str) -> Engine:
-    if name.lower() in _ENGINES:
-        return _ENGINES[name.lower()]()
+    if name.lower() in ENGINES:
+        return ENGINES[name.lower()]()
     if ":" not in name:
-        raise BadInput(f"unknown engine {name!r}{suggestion(name, _ENGINES)}")
+        raise BadInput(f"unknown engine {name!r}{suggestion(name, ENGINES)}")
     sys.path.append(str(Path.cwd()))  # as under `python -m`, which an installed command is not
     try:
         engine = pkgutil.resolve_name(name)()

@@ -10,17 +10,18 @@ import typer
 from typer import Option
 from typer.core import TyperCommand
 
-from moeval.case import Case
 from moeval.cli.options import takes_case
-from moeval.errors import BadInput
-from moeval.report import text
-from moeval.report.progress import bars
+from moeval.gate.case import Case
+from moeval.report import terminal
+from moeval.util.errors import BadInput
+from moeval.util.progress import bars
+from moeval.verdict.drift import coverage_text
 
 if TYPE_CHECKING:
-    from moeval.references.replacing import Options, Refreshed
+    from moeval.refresh.replacing import Options, Refreshed
 
 _WITH_TESTS = {"tests", "unused", "reason", "probes", "probes_only", "dry_run", "references", "data"}
-_WITH_FROM = {"results", "reason", "healthy_distance", "dry_run", "references"}
+_WITH_FROM = {"results", "reason", "noise_floor", "dry_run", "references"}
 
 
 class Command(TyperCommand):
@@ -30,7 +31,7 @@ class Command(TyperCommand):
         if "--tests" not in args:
             return super().parse_args(ctx, args)
         options = [option for option in self.get_params(ctx) if option.opts[0].startswith("--")]
-        takes_value = {option.opts[0]: not getattr(option, "is_flag", False) for option in options}
+        takes_value = {flag: not getattr(option, "is_flag", False) for option in options for flag in option.opts}
         ours, theirs, words = args[: args.index("--tests")], [], iter(args[args.index("--tests") + 1 :])
         for word in words:
             if word.partition("=")[0] not in takes_value:
@@ -54,24 +55,30 @@ def refresh(
     probes_only: Annotated[
         bool, Option("--probes-only", help="Run no items. --engine gives only the probes' tokens.")
     ] = False,
-    healthy_distance: Annotated[
-        float | None, Option(min=0, help="In nats, for a row recorded by another engine than transformers.")
+    noise_floor: Annotated[
+        float | None,
+        Option(
+            "--noise-floor",
+            "--healthy-distance",
+            min=0,
+            help="In nats, for a row recorded by another engine than transformers.",
+        ),
     ] = None,
 ) -> None:
     """Record references: for MODEL, for the tests that --tests selects, or --from a night's results."""
-    from moeval.references.replacing import Options
+    from moeval.refresh.replacing import Options
 
     if (case is not None) + (tests is not None or unused) + (results is not None) != 1:
         raise BadInput("refresh takes one of MODEL, --tests PYTEST_ARGS, --from RUN_DIR and --unused")
-    options = Options(reason, probes, healthy_distance, dry_run, probes_only)
+    options = Options(reason, probes, noise_floor, dry_run, probes_only)
     if case is not None:
-        from moeval.references import refresh as recording
+        from moeval.refresh import recording
 
         with bars() as progress:
             rows = recording.refresh(case, options, progress)
         raise typer.Exit(_show(rows))
     if results is not None:
-        from moeval.references import from_night
+        from moeval.refresh import from_night
 
         typed = "references" in _given(context, _WITH_FROM, "--from")
         raise typer.Exit(
@@ -99,7 +106,7 @@ def _for_tests(arguments: list[str], options: "Options", list_unused: bool) -> i
 
     # Before lm-eval is imported, so that a mistyped path is named at once.
     plan = planning.plan(arguments, recording=not list_unused)
-    from moeval.references import needs, refresh
+    from moeval.refresh import needs, recording
 
     needed, unseen = needs.gather(plan)
     asking = {test for test, _ in plan.cases}
@@ -118,7 +125,7 @@ def _for_tests(arguments: list[str], options: "Options", list_unused: bool) -> i
         try:
             case, items = need.recording()
             with bars() as progress:
-                row = refresh.refresh_task(case, need.checkpoint, need.task, options, progress, items)
+                row = recording.refresh_task(case, need.checkpoint, need.task, options, progress, items)
             status = max(status, _show([row]))
         except BadInput as error:  # the other rows can still be recorded
             _print([f"{need.key.task} for {need.test}: not recorded: {error}", ""])
@@ -136,7 +143,7 @@ def _show(rows: Iterable["Refreshed"]) -> int:
 
 def _print(lines: Iterable[str]) -> None:
     for line in lines:
-        print(text.printable(line), flush=True)
+        print(terminal.printable(line), flush=True)
 
 
 def _lines(row: "Refreshed") -> Iterator[str]:
@@ -146,7 +153,7 @@ def _lines(row: "Refreshed") -> Iterator[str]:
     if row.old is None:
         yield f"{key.task}: new row, {new}"
     else:
-        yield from text.task_lines(key.task, row.against_old)
+        yield from terminal.task_lines(key.task, row.against_old)
         yield f"  old {row.old.row.accuracy:.2f}, new {new}"
     if row.new.taken_from:
         yield f"  taken from {row.new.taken_from}"
@@ -161,14 +168,14 @@ def _lines(row: "Refreshed") -> Iterator[str]:
 
 def _probe_lines(row: "Refreshed") -> Iterator[str]:
     if (drift := row.new.drift) is None:
-        yield "  no drift probes: they need 32 items and a healthy distance; refresh with transformers to record them"
+        yield "  no drift probes: they need 32 items and a noise floor; refresh with transformers to record them"
         return
-    healthy = fmean(probe.healthy for probe in drift.probes)
-    finer = "" if drift.healthy_unrounded is None else f", and {drift.healthy_unrounded:.4f} with unrounded logits"
-    yield f"  {len(drift.probes)} probes in {drift.dtype}, healthy distance {healthy:.4f} nats{finer}"
+    floor = fmean(probe.floor_logprob for probe in drift.probes)
+    finer = "" if drift.mean_float32_floor is None else f", and {drift.mean_float32_floor:.4f} with float32 logits"
+    yield f"  {len(drift.probes)} probes in {drift.dtype}, noise floor {floor:.4f} nats{finer}"
     if not finer and row.key.precision.dtype != "float32":
-        yield "  no distance for unrounded logits, so the drift check allows the wider one"
+        yield "  no noise floor for float32 logits, so the drift check allows the wider one"
     if drift.coverage:
-        yield f"  they {text.coverage(drift.coverage)}"
+        yield f"  they {coverage_text(drift.coverage)}"
     if drift.quantised:
-        yield f"  quantising moves them by {drift.quantised.cost:.4f} nats, which is no part of that distance"
+        yield f"  quantising moves them by {drift.quantised.cost:.4f} nats, which is no part of that floor"

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from moeval.files import require_writable, write_atomically
-from moeval.report.text import printable
+from moeval.report.terminal import printable
+from moeval.util.files import require_writable, write_atomically
 
 
 def report(
@@ -19,7 +19,7 @@ def report(
     """Write one HTML page for the last night in DIR, its shards merged, with each case's history."""
     from moeval.report import markdown as as_markdown
     from moeval.report import page, summary
-    from moeval.report.nights import require_nights
+    from moeval.store.results import require_nights
 
     nights = require_nights(folder)
     out = out or folder / "report.html"

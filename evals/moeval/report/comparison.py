@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 
-from moeval.compare.pairing import Comparison, Paired
-from moeval.report import text
+from moeval.formats.comparison import Comparison, Paired
+from moeval.report import terminal
+from moeval.verdict import paired
+from moeval.verdict import score as score_check
 
 _FLIPS_SHOWN = 20
 
 
 def render(comparison: Comparison) -> str:
-    return "\n".join(map(text.printable, _lines(comparison)))
+    return "\n".join(map(terminal.printable, _lines(comparison)))
 
 
 def _lines(comparison: Comparison) -> Iterator[str]:
@@ -21,8 +23,8 @@ def _lines(comparison: Comparison) -> Iterator[str]:
         yield f"{'task':<{width}}   items       A       B   lost  gained         p"
         yield from (f"{name:<{width}}{_cells(row)}" for name, row in rows.items())
         yield ""
-        yield from text.score_lines(score, overall.b)
-        yield from text.paired_lines(overall.paired)
+        yield from terminal.statement_lines(score_check.statement(score, overall.b))
+        yield from terminal.statement_lines(paired.statement(overall.paired))
         for label, items in (("lost", overall.paired.lost), ("gained", overall.paired.gained)):
             if items and not (label == "lost" and overall.paired.failed):
                 more = f" and {len(items) - _FLIPS_SHOWN} more (see --json)" if len(items) > _FLIPS_SHOWN else ""

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from moeval.report.nights import Night
-from moeval.report.records import Status
+from moeval.formats.result import Outcome
+from moeval.store.results import Night
 
-_BAD = (Status.REGRESSION, Status.ERROR, Status.NOT_COMPARABLE)
+_BAD = (Outcome.REGRESSION, Outcome.ERROR, Outcome.NOT_COMPARABLE)
 
 
 class Onset(NamedTuple):
@@ -18,10 +18,10 @@ class Onset(NamedTuple):
 
 def onset(case: str, nights: Sequence[Night]) -> Onset | None:
     """Where the last night's failure began: the first night that failed in the same way since the last pass."""
-    statuses = [brief.status if (brief := night.briefs.get(case)) else None for night in nights]
+    statuses = [summary.status if (summary := night.summaries.get(case)) else None for night in nights]
     if statuses[-1] not in _BAD:
         return None
-    good = max((index for index, status in enumerate(statuses) if status is Status.PASS), default=-1)
+    good = max((index for index, status in enumerate(statuses) if status is Outcome.PASS), default=-1)
     bad = statuses.index(statuses[-1], good + 1)
     last_good = nights[good].commit_of(case) if good >= 0 else None
     return Onset(bad, nights[bad].name, nights[bad].commit_of(case), last_good)

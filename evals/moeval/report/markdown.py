@@ -3,10 +3,11 @@
 import re
 from collections.abc import Sequence
 
-from moeval.report import summary, text
+from moeval.formats.result import Outcome
+from moeval.formats.session import Record
+from moeval.report import summary, terminal
 from moeval.report.history import onset
-from moeval.report.nights import Night
-from moeval.report.records import Record, Status
+from moeval.store.results import Night
 
 # These keep it under GitHub's 65,536 characters for a comment.
 _ROWS, _CELL, _DETAILS, _DETAIL = 40, 300, 6, 3000
@@ -28,13 +29,13 @@ def render(nights: Sequence[Night], records: Sequence[Record]) -> str:
         lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in [verdict, *cells]) + " |")
     if rest := records[_ROWS:]:
         lines += ["", f"Not listed: {summary.tally(rest)}."]
-    for record in [r for r in records if r.failed and r.status is not Status.NOT_RUN][:_DETAILS]:
+    for record in [r for r in records if r.failed and r.status is not Outcome.NOT_RUN][:_DETAILS]:
         lines += ["", f"### {record.status} {_code(record.id)}", "", _block(_account(record))]
     return "\n".join(lines) + "\n"
 
 
 def _account(record: Record) -> str:
-    failures = [text.render(call.result)[:_DETAIL] for call in record.calls if call.result.exit_status]
+    failures = [terminal.render(call.result)[:_DETAIL] for call in record.calls if call.result.exit_status]
     return "\n".join(failures[:1] or [record.cause[:_CELL], record.log[-_DETAIL:]])
 
 
@@ -43,9 +44,9 @@ def _fence(content: str, least: int) -> str:
 
 
 def _code(content: str) -> str:
-    content = text.printable(content)[:_CELL]
+    content = terminal.printable(content)[:_CELL]
     return f"{_fence(content, 1)} {content} {_fence(content, 1)}" if content else ""
 
 
 def _block(content: str) -> str:
-    return "\n".join([f"{_fence(content, 3)}text", *map(text.printable, content.splitlines()), _fence(content, 3)])
+    return "\n".join([f"{_fence(content, 3)}text", *map(terminal.printable, content.splitlines()), _fence(content, 3)])

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import jinja2
 
-from moeval.report import plots, summary, text
+from moeval.formats.session import Record
+from moeval.report import plots, summary, terminal
 from moeval.report.history import onset
-from moeval.report.nights import Night
-from moeval.report.records import Record
+from moeval.store.results import Night
 
 
 def render(nights: Sequence[Night], records: Sequence[Record]) -> str:
@@ -21,7 +21,7 @@ def render(nights: Sequence[Night], records: Sequence[Record]) -> str:
         lstrip_blocks=True,
     )
     templates.filters["css"] = lambda status: status.lower().replace(" ", "-")
-    templates.globals.update(plots=plots, summary=summary, text=text, onset=onset, nights=nights)
+    templates.globals.update(plots=plots, summary=summary, terminal=terminal, onset=onset, nights=nights)
     numbered = list(enumerate(summary.pressing_first(records)))
     problems = nights[-1].problems()
     return templates.get_template("page.html").render(
@@ -61,5 +61,5 @@ def _matrix(numbered: Sequence[tuple[int, Record]]) -> dict[str, dict[str, list[
 def _visible(value: object) -> object:
     """Spells out control characters, such as one that reverses the text after it. Markup is the templates' own."""
     if isinstance(value, str) and not hasattr(value, "__html__"):
-        return "\n".join(map(text.printable, value.split("\n")))
+        return "\n".join(map(terminal.printable, value.split("\n")))
     return value

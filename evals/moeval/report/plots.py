@@ -5,9 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from moeval.report.nights import Night
-from moeval.report.records import Status
-from moeval.verdict.results import TaskResult
+from moeval.formats.result import Outcome, TaskResult
+from moeval.store.results import Night
 
 _LEAST_RATIO, _GREATEST_RATIO = 0.5, 16
 
@@ -25,7 +24,7 @@ class Stretch(NamedTuple):
 
     start: int
     length: int
-    status: Status
+    status: Outcome
 
 
 def score(task: TaskResult) -> ScorePlot | None:
@@ -38,14 +37,14 @@ def score(task: TaskResult) -> ScorePlot | None:
     return ScorePlot(place(values[0]), place(values[1]), place(values[2]), reference, threshold)
 
 
-def ratio(times_healthy: float) -> float:
+def ratio(times_the_floor: float) -> float:
     """On one logarithmic axis for the whole page, so that bars can be compared."""
-    clamped = min(max(times_healthy, _LEAST_RATIO), _GREATEST_RATIO)
+    clamped = min(max(times_the_floor, _LEAST_RATIO), _GREATEST_RATIO)
     return round(100 * math.log(clamped / _LEAST_RATIO) / math.log(_GREATEST_RATIO / _LEAST_RATIO), 1)
 
 
 def stretches(case: str, nights: Sequence[Night]) -> list[Stretch]:
-    statuses = (brief.status if (brief := night.briefs.get(case)) else None for night in nights)
+    statuses = (summary.status if (summary := night.summaries.get(case)) else None for night in nights)
     found, start = [], 0
     for status, group in itertools.groupby(statuses):
         length = len(list(group))
@@ -57,8 +56,8 @@ def stretches(case: str, nights: Sequence[Night]) -> list[Stretch]:
 
 def trend(case: str, task: str, nights: Sequence[Night]) -> tuple[str, float, float] | None:
     """A polyline's points, with nights along x, and the lowest and highest score."""
-    briefs = enumerate(night.briefs.get(case) for night in nights)
-    scores = {index: brief.scores[task] for index, brief in briefs if brief and task in brief.scores}
+    summaries = enumerate(night.summaries.get(case) for night in nights)
+    scores = {index: summary.scores[task] for index, summary in summaries if summary and task in summary.scores}
     if len(scores) < 2:
         return None
     place = _scale(list(scores.values()))

@@ -1,11 +1,12 @@
 """A night in a few lines: the closing table, and the words that the page and the Markdown share."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from moeval.report.records import Record, Status
-from moeval.report.text import printable
-from moeval.verdict.results import TaskResult
+from moeval.formats.result import Outcome, TaskResult
+from moeval.formats.session import Record
+from moeval.report.terminal import printable
+from moeval.verdict import registry
 
 _ALL_ROWS_UP_TO = 30
 
@@ -14,9 +15,9 @@ def pressing_first(records: Sequence[Record]) -> list[Record]:
     return sorted(records, key=lambda record: (_rank(record), record.id))
 
 
-def counts(records: Sequence[Record]) -> dict[Status, int]:
+def counts(records: Sequence[Record]) -> dict[Outcome, int]:
     counted = Counter(record.status for record in records)
-    return {status: counted[status] for status in Status if counted[status]}
+    return {status: counted[status] for status in Outcome if counted[status]}
 
 
 def tally(records: Sequence[Record]) -> str:
@@ -25,8 +26,8 @@ def tally(records: Sequence[Record]) -> str:
 
 def gaps(records: Sequence[Record], *, judged_elsewhere: bool = False) -> list[str]:
     """What strict mode refuses: ways for a night to be green without having looked."""
-    found = [f"{record.id} skipped: {record.cause}" for record in records if record.status is Status.SKIPPED]
-    excused = judged_elsewhere and all(record.status in (Status.WAIVED, Status.XFAIL) for record in records)
+    found = [f"{record.id} skipped: {record.cause}" for record in records if record.status is Outcome.SKIPPED]
+    excused = judged_elsewhere and all(record.status in (Outcome.WAIVED, Outcome.XFAIL) for record in records)
     return found if excused or any(record.judged for record in records) else [*found, "no case was judged"]
 
 
@@ -36,13 +37,20 @@ def detail(record: Record) -> str:
 
 
 def table(records: Sequence[Record], *, every_row: bool = False) -> Iterator[tuple[Record, str]]:
-    """Least pressing first, since the end is what stays on the screen."""
-    every_row = every_row or len(records) <= _ALL_ROWS_UP_TO
-    shown = [record for record in pressing_first(records) if every_row or record.status is not Status.PASS]
-    one_file = len({record.id.partition("::")[0] for record in shown}) == 1
-    names = [printable(record.id.split("::", 1)[-1] if one_file else record.id) for record in shown]
-    status_width, name_width = max((len(r.status) for r in shown), default=0), max(map(len, names), default=0)
-    for record, name in sorted(zip(shown, names, strict=True), key=lambda pair: _rank(pair[0]), reverse=True):
+    """Least pressing first, since the end is what stays on the screen. Cases skipped for one reason share a line."""
+    alike = defaultdict(list)
+    for record in pressing_first(records):
+        shares = record.status is Outcome.SKIPPED and not every_row
+        alike[record.cause if shares else record.id].append(record)
+    every_row = every_row or len(alike) <= _ALL_ROWS_UP_TO
+    shown = [group for group in alike.values() if every_row or group[0].status is not Outcome.PASS]
+    one_file = len({group[0].id.partition("::")[0] for group in shown}) == 1
+    names = [
+        f"{len(group)} cases" if group[1:] else printable(group[0].id.split("::", 1)[-1] if one_file else group[0].id)
+        for group in shown
+    ]
+    status_width, name_width = max((len(g[0].status) for g in shown), default=0), max(map(len, names), default=0)
+    for (record, *_), name in sorted(zip(shown, names, strict=True), key=lambda pair: _rank(pair[0][0]), reverse=True):
         yield record, f"{record.status:<{status_width}}  {name:<{name_width}}  {detail(record)}"
 
 
@@ -53,17 +61,11 @@ def next_commands(records: Sequence[Record]) -> list[str]:
 
 
 def _rank(record: Record) -> tuple[bool, int]:
-    return not record.failed, list(Status).index(record.status)
+    return not record.failed, list(Outcome).index(record.status)
 
 
 def _task(name: str, task: TaskResult) -> str:
-    if task.measured is None and not task.drift:
+    if task.measured is None and not task.findings:
         return f"{name}: {next(iter(task.notes), task.outcome)}"
-    parts = [] if task.measured is None else [f"{task.measured:.2f}"]
-    if task.score:
-        parts.append(f"(threshold {task.score.threshold:.2f})")
-    if task.paired and task.paired.failed:
-        parts.append(f"{len(task.paired.lost)} lost")
-    if task.drift:
-        parts.append(f"drift {max(finding.ratio for finding in task.drift):.1f}×")
-    return " ".join([name, *parts])
+    score = "" if task.measured is None else f"{task.measured:.2f}"
+    return " ".join(filter(None, [name, score, *(statement.short for statement in registry.statements(task))]))

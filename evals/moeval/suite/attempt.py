@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from moeval.report.records import Call, Record, Status
-from moeval.report.text import printable
+from moeval.formats.result import Outcome, Result
+from moeval.formats.session import Call, Record
+from moeval.report.terminal import printable
 from moeval.suite.fixture import GateFailure
-from moeval.verdict.results import Outcome, Result
+from moeval.verdict import registry
 
 
 @dataclass
@@ -20,7 +21,7 @@ class Attempt:
     changed: set[str] = field(default_factory=set)
     log: str = ""
     seconds: float = 0.0  # in child processes
-    status: Status | None = None
+    status: Outcome | None = None
     failed: bool = False
     cause: str = ""
 
@@ -28,9 +29,11 @@ class Attempt:
         self.calls.append(call)
         self.runs |= runs
         if call.reused:  # once only: a test that runs a case twice means two runs
-            self.earlier.remove(next(old for old in self.earlier if old.stamp == call.stamp))
+            self.earlier.remove(next(old for old in self.earlier if old.cache_key == call.cache_key))
         elif self.earlier:
-            self.changed |= {part for part, digest in call.stamp.items() if self.earlier[0].stamp.get(part) != digest}
+            self.changed |= {
+                part for part, digest in call.cache_key.items() if self.earlier[0].cache_key.get(part) != digest
+            }
 
     def note(self, report: pytest.TestReport, error: BaseException | None, *, waived: bool) -> None:
         """Take in the set-up, the call or the teardown. The first failure stands."""
@@ -41,18 +44,18 @@ class Attempt:
             report.outcome, report.longrepr = "failed", str(error)
         self.failed = report.failed
         if report.failed and isinstance(error, GateFailure):
-            self.status, self.cause = Status(error.result.outcome), ""
+            self.status, self.cause = error.result.outcome, ""
         elif report.failed:
-            self.status, self.cause = Status.ERROR, _cause(error) if error else report.longreprtext
+            self.status, self.cause = Outcome.ERROR, _cause(error) if error else report.longreprtext
         elif report.skipped and hasattr(report, "wasxfail"):
-            self.status, self.cause = Status.XFAIL, report.wasxfail
+            self.status, self.cause = Outcome.XFAIL, report.wasxfail
         elif report.skipped:
-            self.status, self.cause = Status.WAIVED if waived else Status.SKIPPED, str(error)
+            self.status, self.cause = Outcome.WAIVED if waived else Outcome.SKIPPED, str(error)
         elif len(self.calls) < self.asked or self._failures():
-            self.status, self.cause = Status.XFAIL, "the test caught a failure of gate.check"
+            self.status, self.cause = Outcome.XFAIL, "the test caught a failure of gate.check"
         else:
             passed = {call.result.outcome for call in self.calls} == {Outcome.PASS}
-            self.status = Status.PASS if passed else Status.MEASURED
+            self.status = Outcome.PASS if passed else Outcome.MEASURED
 
     def _failures(self) -> list[Result]:
         return [call.result for call in self.calls if call.result.exit_status]
@@ -60,7 +63,7 @@ class Attempt:
     def record(self, node_id: str) -> Record:
         return Record(
             id=node_id,
-            status=self.status or Status.NOT_RUN,
+            status=self.status or Outcome.NOT_RUN,
             failed=self.failed,
             cause=printable(self.cause),
             log=self.log,
@@ -79,11 +82,8 @@ def properties(record: Record) -> Iterator[tuple[str, object]]:
     for call in record.calls:
         for name, task in call.result.tasks.items():
             values: dict[str, float | None] = {"items": task.items, "score": task.measured}
-            if task.score:
-                values |= {"reference": task.score.reference, "threshold": task.score.threshold}
-            if task.paired:
-                values |= {"lost": len(task.paired.lost), "gained": len(task.paired.gained)}
-            values |= {f"drift.{finding.path}": finding.ratio for finding in task.drift}
+            for statement in registry.statements(task):
+                values |= statement.figures
             yield f"moeval.{name}.outcome", task.outcome.value
             yield from ((f"moeval.{name}.{key}", round(v, 3)) for key, v in values.items() if v is not None)
 

@@ -7,14 +7,16 @@ from typing import Any
 
 import pytest
 
-from moeval.errors import BadInput
-from moeval.report import nights, summary
-from moeval.report.records import Record, Status
-from moeval.report.text import printable
+from moeval.formats.result import Outcome
+from moeval.formats.session import Record
+from moeval.report import summary
+from moeval.report.terminal import printable
+from moeval.store import results
 from moeval.suite import sessions
 from moeval.suite.attempt import properties
-from moeval.suite.orders import ORDERS
 from moeval.suite.selection import JUDGED_ELSEWHERE
+from moeval.suite.worker_config import WORKER_CONFIG
+from moeval.util.errors import BadInput
 
 
 class Controller:
@@ -31,13 +33,13 @@ class Controller:
                 raise BadInput("--moeval-resume needs --moeval-out when pytest's cache is off")
             if option.moeval_out and self._running:  # so that a night that dies at once is not taken for the last one
                 self._session.save()
-            config.stash[ORDERS] = sessions.orders(config, self._session.manifest.night, earlier)
+            config.stash[WORKER_CONFIG] = sessions.worker_config(config, self._session.manifest.night, earlier)
         except BadInput as error:
             raise pytest.UsageError(printable(str(error))) from None
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput["moeval"] = self._config.stash[ORDERS].model_dump_json()
+        node.workerinput["moeval"] = self._config.stash[WORKER_CONFIG].model_dump_json()
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
@@ -58,7 +60,7 @@ class Controller:
         if "moeval_record" in carried:
             self._store(Record.model_validate_json(carried.pop("moeval_record")), carried.pop("moeval_runs"))
         elif report.failed and report.when not in ("setup", "call"):  # xdist's report of a worker that died
-            record = Record(id=report.nodeid, status=Status.ERROR, failed=True, cause="crashed: its xdist worker died")
+            record = Record(id=report.nodeid, status=Outcome.ERROR, failed=True, cause="crashed: its xdist worker died")
             report.user_properties.extend(properties(record))
             self._store(record, {})
 
@@ -68,7 +70,7 @@ class Controller:
             return
         for case in self._session.manifest.cases:
             if case not in self._records:
-                self._store(nights.not_run(case, "pytest stopped before it"), {})
+                self._store(results.not_run(case, "pytest stopped before it"), {})
         if others := session.testsfailed - self._case_failures:
             self._problems.append(f"{others} failed outside the cases, in collection or in other tests")
         judged_elsewhere = self._config.stash.get(JUDGED_ELSEWHERE, False)
@@ -78,8 +80,8 @@ class Controller:
             gaps = summary.gaps(list(self._records.values()), judged_elsewhere=judged_elsewhere)
             self._problems += [f"strict: {gap}" for gap in gaps]
         if self._records or self._config.option.moeval_out:
-            briefs = {case: record.brief() for case, record in self._records.items()}
-            self._update(cases=list(briefs), problems=self._problems, briefs=briefs)
+            summaries = {case: record.summary() for case, record in self._records.items()}
+            self._update(cases=list(summaries), problems=self._problems, summaries=summaries)
         if self._folder and not self._config.option.moeval_out:
             sessions.trim_cache(self._folder)
         bad = self._problems or any(record.failed for record in self._records.values())
@@ -94,7 +96,7 @@ class Controller:
             return
         terminalreporter.section(f"moeval: {summary.tally(records)}")
         for record, line in summary.table(records, every_row=self._config.option.verbose > 0):
-            passed = record.status is Status.PASS
+            passed = record.status is Outcome.PASS
             write(line, red=record.failed, green=passed, yellow=not (passed or record.failed))
         if self._config.option.moeval_resume:
             write(_reuse(records))
@@ -108,7 +110,7 @@ class Controller:
     def _commands(self, records: list[Record]) -> list[str]:
         if self._folder is None or not records:
             return []
-        if any(record.status is Status.NOT_RUN for record in records):
+        if any(record.status is Outcome.NOT_RUN for record in records):
             typed = [word for word in map(str, self._config.invocation_params.args) if word != "--moeval-resume"]
             return [shlex.join(["pytest", *typed, "--moeval-resume"])]
         return [shlex.join(["moeval", "report", self._config.option.moeval_out or os.path.relpath(self._folder)])]

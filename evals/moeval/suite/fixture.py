@@ -5,20 +5,21 @@ from pathlib import Path
 
 import pytest
 
-from moeval import settings
-from moeval.case import DEFAULT_REFERENCES, Case, data_from_environment, no_reference_from_environment
+from moeval.engines.checkpoint import Model
 from moeval.engines.protocol import Engine
-from moeval.errors import BadInput
-from moeval.models import Model
-from moeval.report import text
-from moeval.schema import parse
-from moeval.tasks.spec import Task
-from moeval.verdict.results import CHECKS, Check, Result
+from moeval.formats.result import Result
+from moeval.formats.task import Task
+from moeval.gate.case import DEFAULT_REFERENCES, Case, data_from_environment, no_reference_from_environment
+from moeval.report import terminal
+from moeval.util import settings
+from moeval.util.errors import BadInput
+from moeval.util.schema import parse
+from moeval.verdict import registry
 
 
 class GateFailure(AssertionError):
     def __init__(self, result: Result) -> None:
-        super().__init__(text.render(result))
+        super().__init__(terminal.render(result))
         self.result = result
 
 
@@ -31,7 +32,7 @@ class Gate:
         self,
         engine: Engine,
         *tasks: Task,
-        checks: Sequence[Check] = CHECKS,
+        checks: Sequence[str] | None = None,
         fault: str | None = None,
         extra_acc_spec: str | None = None,
     ) -> Result:
@@ -52,7 +53,7 @@ class Gate:
             data=_short(typed_in / option.moeval_data) if option.moeval_data else data_from_environment(),
             references=_short(typed_in / option.moeval_references if option.moeval_references else references),
             no_reference=option.moeval_no_reference or no_reference_from_environment(),
-            checks=tuple(checks),
+            checks=registry.names() if checks is None else tuple(checks),
             extra_acc_spec=extra_acc_spec,
             fault=fault,
         )

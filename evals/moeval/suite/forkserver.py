@@ -19,7 +19,7 @@ from typing import IO, NoReturn
 
 import psutil
 
-from moeval.errors import EngineError, MoevalError, first_line
+from moeval.util.errors import EngineError, MoevalError, first_line
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _POLL_SECONDS, _DUMP_SECONDS = 0.02, 0.3

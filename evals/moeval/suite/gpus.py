@@ -8,7 +8,7 @@ from dataclasses import astuple, dataclass, replace
 
 import pytest
 
-from moeval.errors import BadInput, EngineError, Unavailable
+from moeval.util.errors import BadInput, EngineError, Unavailable
 
 _QUERY = ["nvidia-smi", "--query-gpu=index,uuid,memory.total,compute_cap,name", "--format=csv,noheader,nounits"]
 _NO_GPU = (6, 9, 12)  # its exit statuses for no device, no driver and no library, as in a GPU image on a CPU host
@@ -24,7 +24,7 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Need:
+class GpuRequest:
     count: int = 1
     memory_gb: float = 0
     min_sm: int = 0
@@ -46,7 +46,7 @@ class Need:
         return f"needs {wanted}; found {found or 'none'}"
 
 
-def require(need: Need, gpus: Sequence[Gpu]) -> None:
+def require(need: GpuRequest, gpus: Sequence[Gpu]) -> None:
     """Raises Unavailable if the cards are absent, and a plain EngineError if they cannot be listed."""
     if (lacking := need.lacking(gpus)) is None:
         return
@@ -57,13 +57,13 @@ def require(need: Need, gpus: Sequence[Gpu]) -> None:
     raise Unavailable(lacking)
 
 
-def need_of(item: pytest.Item) -> Need | None:
+def need_of(item: pytest.Item) -> GpuRequest | None:
     """What satisfies all the test's `gpu` markers, its class's too."""
     try:
-        needs = [astuple(Need(*mark.args, **mark.kwargs)) for mark in item.iter_markers("gpu")]
+        needs = [astuple(GpuRequest(*mark.args, **mark.kwargs)) for mark in item.iter_markers("gpu")]
     except TypeError:
         raise BadInput("the gpu marker takes the numbers count (1 or more), memory_gb and min_sm") from None
-    return Need(*map(max, zip(*needs, strict=True))) if needs else None
+    return GpuRequest(*map(max, zip(*needs, strict=True))) if needs else None
 
 
 def visible() -> list[Gpu]:

@@ -12,8 +12,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from moeval.errors import BadInput, EngineError, MoevalError, first_line
 from moeval.suite.forkserver import Ending, Job
+from moeval.util.errors import BadInput, EngineError, MoevalError, first_line
 
 _START = "import sys; from moeval.suite.forkserver import serve; serve(int(sys.argv[1]))"
 _GRACE_SECONDS = 2

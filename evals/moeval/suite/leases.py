@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from moeval.errors import BadInput
-from moeval.suite.gpus import Gpu, Need
+from moeval.suite.gpus import Gpu, GpuRequest
+from moeval.util.errors import BadInput
 
 _POLL_SECONDS = 0.1
 
 
 @contextmanager
-def lease(gpus: Sequence[Gpu], need: Need, cases_per_gpu: int = 1) -> Iterator[list[Gpu]]:
+def lease(gpus: Sequence[Gpu], need: GpuRequest, cases_per_gpu: int = 1) -> Iterator[list[Gpu]]:
     """Wait for `need.count` of `gpus`. They are taken all at once or not at all, so no two cases deadlock."""
     fitting = sorted(filter(need.met_by, gpus), key=lambda gpu: (gpu.memory_gb, gpu.sm, gpu.uuid))
     queue = hashlib.sha256(" ".join(gpu.uuid for gpu in fitting).encode()).hexdigest()[:16]
@@ -28,7 +28,7 @@ def lease(gpus: Sequence[Gpu], need: Need, cases_per_gpu: int = 1) -> Iterator[l
         yield taken
 
 
-def _take(gpus: Sequence[Gpu], need: Need, cases_per_gpu: int, held: ExitStack) -> list[Gpu]:
+def _take(gpus: Sequence[Gpu], need: GpuRequest, cases_per_gpu: int, held: ExitStack) -> list[Gpu]:
     taken: list[Gpu] = []
     for seat in range(cases_per_gpu):  # every card's first seat before any card's second
         for gpu in gpus:

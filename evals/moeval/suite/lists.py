@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from moeval.errors import BadInput
-from moeval.files import read_text
-from moeval.schema import Frozen
 from moeval.suite.gpus import Gpu
 from moeval.suite.options import minutes
+from moeval.util.errors import BadInput
+from moeval.util.files import read_text
+from moeval.util.schema import Frozen
 
 _MAX_BYTES = 16 * 2**20
 _KEYWORD = r"[\s,]+(SKIP|XFAIL|TIMEOUT|ISOLATION)\b"

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from moeval.case import Case
-from moeval.errors import BadInput, Unavailable, first_line
-from moeval.precision import Precision
+from moeval.formats.precision import Precision
+from moeval.formats.result import Outcome, Result, TaskResult
+from moeval.gate.case import Case
 from moeval.suite import gpus
 from moeval.suite.base import RUNNER, is_case
 from moeval.suite.fixture import Gate
-from moeval.verdict.results import Outcome, Result, TaskResult
+from moeval.util.errors import BadInput, Unavailable, first_line
 
 
 class Unseen(NamedTuple):
@@ -28,12 +28,12 @@ class Unseen(NamedTuple):
 
 
 @dataclass
-class Plan:
+class Collected:
     cases: list[tuple[str, Case]] = field(default_factory=list)  # with the node id of the test that asks
     unseen: list[Unseen] = field(default_factory=list)
 
 
-def plan(pytest_arguments: Sequence[str], *, recording: bool = False) -> Plan:
+def plan(pytest_arguments: Sequence[str], *, recording: bool = False) -> Collected:
     planner, output = _Planner(recording), io.StringIO()
     with redirect_stdout(output), redirect_stderr(output):
         status = pytest.main(list(pytest_arguments), plugins=[planner])
@@ -51,7 +51,7 @@ class _Planner:
     def __init__(self, recording: bool) -> None:
         self.__name__ = RUNNER  # the name that pytest registers it under, so it takes the real runner's place
         self._recording = recording
-        self.plan = Plan()
+        self.plan = Collected()
         self.broken: str | None = None
         self.interrupted = False
 
@@ -90,7 +90,7 @@ class _Planner:
         memory_gb = need.memory_gb if self._recording and (need := gpus.need_of(item)) else 0
         try:
             if memory_gb:
-                gpus.require(gpus.Need(memory_gb=memory_gb), gpus.visible())
+                gpus.require(gpus.GpuRequest(memory_gb=memory_gb), gpus.visible())
         except Unavailable as lacking:
             pytest.skip(str(lacking))
 

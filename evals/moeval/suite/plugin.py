@@ -46,9 +46,9 @@ class _Starter:
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         if is_case(item) and not self._plugins.has_plugin(RUNNER):
-            from moeval.suite.runner import Runner
+            from moeval.suite.runner import CaseRunner
 
-            self._plugins.register(Runner(self._config, self._terminal), RUNNER)
+            self._plugins.register(CaseRunner(self._config, self._terminal), RUNNER)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

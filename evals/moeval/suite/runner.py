@@ -9,20 +9,21 @@ from typing import Any
 import psutil
 import pytest
 
-from moeval.case import Case
-from moeval.errors import MoevalError, Unavailable, Unreachable
-from moeval.report.text import printable
-from moeval.suite import gpus, selection, stamps, work
+from moeval.engines.protocol import traits_of
+from moeval.formats.result import Result
+from moeval.gate.case import Case
+from moeval.report.terminal import printable
+from moeval.suite import cache_keys, gpus, selection, work
 from moeval.suite.attempt import Attempt, properties
 from moeval.suite.base import is_case
 from moeval.suite.fixture import Gate
 from moeval.suite.isolation import Isolation, value_of
 from moeval.suite.leases import lease
-from moeval.suite.orders import orders_of
-from moeval.verdict.results import Result
+from moeval.suite.worker_config import worker_config_of
+from moeval.util.errors import MoevalError, Unavailable, Unreachable
 
 
-class Runner:
+class CaseRunner:
     def __init__(self, config: pytest.Config, terminal: str | None) -> None:
         self._config, self._option = config, config.option
         self._attempt = Attempt([])
@@ -76,16 +77,16 @@ class Runner:
         __tracebackhide__ = True
         attempt, need = self._attempt, gpus.need_of(item)
         if not attempt.asked:
-            attempt.earlier = list(orders_of(self._config).reusable.get(item.nodeid, []))
+            attempt.earlier = list(worker_config_of(self._config).reusable.get(item.nodeid, []))
         attempt.asked += 1
-        stamp = stamps.of_process(self._config.rootpath)
+        cache_key = cache_keys.of_process(self._config.rootpath)
         if self._option.moeval_in_process:
-            attempt.add(*work.check(case, stamp | {"GPUs": "not leased"}, [], need is not None, None))
+            attempt.add(*work.check(case, cache_key | {"GPUs": "not leased"}, [], need is not None, None))
             return attempt.calls[-1].result
         minutes = item.stash.get(selection.MINUTES, self._option.moeval_timeout)
         with self._lease(case, need) as leased:
-            stamp["GPUs"] = ", ".join(gpu.name for gpu in leased)
-            call = functools.partial(work.check, case, stamp, attempt.earlier, need is not None, self._terminal)
+            cache_key["GPUs"] = ", ".join(gpu.name for gpu in leased)
+            call = functools.partial(work.check, case, cache_key, attempt.earlier, need is not None, self._terminal)
             visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.selector for gpu in leased)} if self._gpus() else {}
             ending = self._isolation.run(call, 60 * minutes - attempt.seconds, visible)
         log = "".join(f"{printable(line)}\n" for line in ending.log.splitlines())
@@ -96,13 +97,12 @@ class Runner:
         return attempt.calls[-1].result
 
     @contextmanager
-    def _lease(self, case: Case, need: gpus.Need | None) -> Iterator[list[gpus.Gpu]]:
+    def _lease(self, case: Case, need: gpus.GpuRequest | None) -> Iterator[list[gpus.Gpu]]:
         """A case with no marker would take a GPU if it saw one, so it leases one too."""
-        off_gpu = case.engine.settings.get("url") or case.engine.settings.get("device") == "cpu"
-        if not self._gpus() or (need is None and off_gpu):
+        if not self._gpus() or (need is None and not traits_of(case.engine).uses_local_gpu):
             yield []
             return
-        with lease(self._gpus(), need or gpus.Need(), self._option.moeval_cases_per_gpu or 1) as leased:
+        with lease(self._gpus(), need or gpus.GpuRequest(), self._option.moeval_cases_per_gpu or 1) as leased:
             yield leased
 
 

@@ -5,13 +5,14 @@ from typing import Any
 
 import pytest
 
-from moeval.errors import suggestion
-from moeval.report.records import Record, Status
-from moeval.report.text import printable
+from moeval.formats.result import Outcome
+from moeval.formats.session import Record
+from moeval.report.terminal import printable
 from moeval.suite import gpus, shards
 from moeval.suite.base import is_case
 from moeval.suite.lists import Entry
-from moeval.suite.orders import orders_of
+from moeval.suite.worker_config import worker_config_of
+from moeval.util.errors import suggestion
 
 MINUTES = pytest.StashKey[float]()  # on an item
 WAIVED = pytest.StashKey[bool]()  # on an item
@@ -25,12 +26,12 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
     """Nothing tells whether a file that skips as a whole holds cases, so it gets a record as if it were one."""
     report = yield
     if report.skipped:
-        orders, name = orders_of(collector.config), collector.nodeid
+        worker_config, name = worker_config_of(collector.config), collector.nodeid
         collector.config.stash.setdefault(_SKIPPED_FILES, []).append(name)
-        if not orders.listed or any(entry.names(name) for entry in orders.listed):
-            waives = (e.skip for e in orders.waived if e.names(name) and e.holds_on(gpus.visible()))
+        if not worker_config.listed or any(entry.names(name) for entry in worker_config.listed):
+            waives = (e.skip for e in worker_config.waived if e.names(name) and e.holds_on(gpus.visible()))
             waive = next(filter(None, waives), None)
-            status, cause = Status.WAIVED if waive else Status.SKIPPED, report.longrepr[2].removeprefix("Skipped: ")
+            status, cause = Outcome.WAIVED if waive else Outcome.SKIPPED, report.longrepr[2].removeprefix("Skipped: ")
             record = Record(id=name, status=status, failed=False, cause=printable(waive or cause))
             report.moeval_record = record.model_dump_json()
     return report
@@ -39,23 +40,26 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
     """Entries are matched before -k and -m narrow the tests, and the shard is cut after."""
-    orders = orders_of(config)
-    named = [(entry, [item for item in items if entry.names(item.nodeid)]) for entry in orders.listed + orders.waived]
+    worker_config = worker_config_of(config)
+    named = [
+        (entry, [item for item in items if entry.names(item.nodeid)])
+        for entry in worker_config.listed + worker_config.waived
+    ]
     skipped = config.stash.get(_SKIPPED_FILES, [])
-    excusing = [entry for entry in orders.waived if any(map(entry.names, skipped))]
+    excusing = [entry for entry in worker_config.waived if any(map(entry.names, skipped))]
     if unmatched := [entry for entry, found in named if not found and entry not in excusing]:
         _refuse(config, unmatched, items)
-    present = gpus.visible() if any(entry.only_on for entry in orders.waived) else []
+    present = gpus.visible() if any(entry.only_on for entry in worker_config.waived) else []
     for entry, found in named:
         for item in found if entry.holds_on(present) else []:
             _mark(item, entry)
-    if orders.listed:
-        listed = {item for _, found in named[: len(orders.listed)] for item in found}
+    if worker_config.listed:
+        listed = {item for _, found in named[: len(worker_config.listed)] for item in found}
         _keep(config, items, listed.__contains__)
     yield
     if config.option.moeval_shard:
         index, count = config.option.moeval_shard
-        ours = shards.split([item.nodeid for item in items], orders.past_seconds, count)[index - 1]
+        ours = shards.split([item.nodeid for item in items], worker_config.past_seconds, count)[index - 1]
         others = [item for item in items if is_case(item) and item.nodeid not in ours]
         config.stash[ELSEWHERE] = [item.nodeid for item in others]
         judged = any(WAIVED not in item.stash and not item.get_closest_marker("xfail") for item in others)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from moeval import provenance
-from moeval.report.nights import Night, Session, find_nights
-from moeval.report.records import Manifest
+from moeval.formats.session import Manifest
+from moeval.gate import provenance
+from moeval.store.results import Night, PytestRun, find_nights
 from moeval.suite import lists, shards
-from moeval.suite.orders import Orders
+from moeval.suite.worker_config import WorkerConfig
 
 _NIGHTS_IN_CACHE = 10
 
@@ -22,7 +22,7 @@ def results_folder(config: pytest.Config) -> Path | None:
     return config.cache.mkdir("moeval") if hasattr(config, "cache") else None
 
 
-def begin(config: pytest.Config, folder: Path | None) -> tuple[Session, list[Night]]:
+def begin(config: pytest.Config, folder: Path | None) -> tuple[PytestRun, list[Night]]:
     """The new session, and the nights that it has to know of."""
     option = config.option
     nights = find_nights(folder) if folder and (option.moeval_resume or option.moeval_shard) else []
@@ -35,16 +35,16 @@ def begin(config: pytest.Config, folder: Path | None) -> tuple[Session, list[Nig
     manifest = Manifest(
         night=name, started=started, commit=commit, shard=option.moeval_shard, resumed=option.moeval_resume
     )
-    return Session((folder or Path()) / name / own, manifest), nights
+    return PytestRun((folder or Path()) / name / own, manifest), nights
 
 
-def orders(config: pytest.Config, name: str, nights: list[Night]) -> Orders:
+def worker_config(config: pytest.Config, name: str, nights: list[Night]) -> WorkerConfig:
     option, typed_in = config.option, config.invocation_params.dir
     tonight = next((night for night in nights if night.name == name and option.moeval_resume), Night(name, []))
     records = [record for session in tonight.sessions for record in session.records.values()]
     # The result that stands goes last, or resuming would put a later pass in the place of a failure.
     records += [owner.records[case] for case, owner in tonight.owners.items() if owner and case in owner.records]
-    return Orders(
+    return WorkerConfig(
         listed=[entry for file in option.moeval_list for entry in lists.read(typed_in / file, waives=False)],
         waived=[entry for file in option.moeval_waives for entry in lists.read(typed_in / file, waives=True)],
         # Never from the cache, which differs from machine to machine.

@@ -4,14 +4,16 @@ import heapq
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import median
 
-from moeval.report.nights import Night
-from moeval.report.records import Status
+from moeval.formats.result import Outcome
+from moeval.store.results import Night
 
 
 def past_seconds(nights: Iterable[Night]) -> dict[str, float]:
     """Only whole nights count: a machine that holds one shard of a night knows what the others do not."""
-    whole = [night for night in nights if all(brief.status is not Status.NOT_RUN for brief in night.briefs.values())]
-    return {case: brief.seconds for night in whole for case, brief in night.briefs.items() if brief.seconds}
+    whole = [
+        night for night in nights if all(summary.status is not Outcome.NOT_RUN for summary in night.summaries.values())
+    ]
+    return {case: summary.seconds for night in whole for case, summary in night.summaries.items() if summary.seconds}
 
 
 def split(tests: Sequence[str], seconds: Mapping[str, float], count: int) -> list[set[str]]:

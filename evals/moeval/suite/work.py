@@ -5,21 +5,22 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from moeval.case import Case
-from moeval.errors import EngineError, Unavailable
-from moeval.models import Checkpoint
-from moeval.references.store import Store
-from moeval.report import nights
-from moeval.report.progress import bars, silent
-from moeval.report.records import Call
-from moeval.runs import Run
-from moeval.suite import gpus, stamps
+from moeval.engines.checkpoint import Checkpoint
+from moeval.formats.run import Run
+from moeval.formats.session import Call
+from moeval.gate.case import Case
+from moeval.gate.lookup import keys_of
+from moeval.store import results
+from moeval.store.references import Store
+from moeval.suite import cache_keys, gpus
+from moeval.util.errors import EngineError, Unavailable
+from moeval.util.progress import bars, silent
 
 # None of these may start CUDA as it is imported.
 PRELOAD = (
-    "moeval.gate",
-    "moeval.engines.trusted.session",
-    "moeval.references.from_night",
+    "moeval.gate.checking",
+    "moeval.engines.transformers.session",
+    "scipy.stats",
     "moeval.suite.work",
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",
@@ -28,26 +29,25 @@ PRELOAD = (
 
 
 def check(
-    case: Case, stamp: dict[str, str], earlier: Sequence[Call], needs_gpu: bool, terminal: str | None
+    case: Case, cache_key: dict[str, str], earlier: Sequence[Call], needs_gpu: bool, terminal: str | None
 ) -> tuple[Call, dict[str, bytes]]:
-    """The call's record, and its run file if it ran. One of `earlier` with the same stamp stands in for running."""
+    """The call's record, and its run file if it ran. One of `earlier` with the same cache key stands in for running."""
     from moeval import gate
 
     if needs_gpu:
         _require_cuda()
     started, checkpoint = time.monotonic(), Checkpoint(case.model)
-    stamp = stamp | stamps.of_case(case, checkpoint)
-    if same := stamps.reusable(case, stamp, earlier):
+    cache_key = cache_key | cache_keys.of_case(case, checkpoint)
+    if same := cache_keys.reusable(case, cache_key, earlier):
         return same.model_copy(update={"reused": True}), {}
     packed: dict[str, bytes] = {}
     probes: dict[str, str] = {}
 
     def keep(run: Run) -> None:
-        from moeval.references import from_night
-
-        packed.update([nights.pack(run)])
-        for key in from_night.keys_of(run, checkpoint.dtype, case.extra_acc_spec):
-            probes[key.task] = from_night.probe_digest(Store(case.references).find(key))
+        packed.update([results.pack(run)])
+        for key in keys_of(run, checkpoint.dtype, case.extra_acc_spec):
+            if (reference := Store(case.references).find(key)) and reference.probes_digest:
+                probes[key.task] = reference.probes_digest
 
     with ExitStack() as stack:
         progress = stack.enter_context(bars(stack.enter_context(Path(terminal).open("w")))) if terminal else silent
@@ -59,7 +59,7 @@ def check(
             raise
     call = Call(
         result=result,
-        stamp=stamp,
+        cache_key=cache_key,
         seconds=time.monotonic() - started,
         run=next(iter(packed), None),
         references=str(case.references),

@@ -15,9 +15,9 @@ from lm_eval.api.task import ConfigurableTask
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from moeval.canary import tasks as canary_tasks
-from moeval.errors import BadInput, Unreachable, first_line, is_disk_fault, suggestion
+from moeval.formats.task import Task
 from moeval.tasks import data as local
-from moeval.tasks.spec import Task
+from moeval.util.errors import BadInput, Unreachable, first_line, is_disk_fault, suggestion
 
 _STOCK = Path(lm_eval.tasks.__file__).parent
 _MMLU = _STOCK / "mmlu" / "default"

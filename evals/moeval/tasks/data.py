@@ -9,8 +9,8 @@ from typing import Any
 
 from pyarrow import ArrowException, parquet
 
-from moeval.errors import BadInput, first_line
-from moeval.files import read_verbatim
+from moeval.util.errors import BadInput, first_line
+from moeval.util.files import read_verbatim
 
 Splits = dict[str, list[dict[str, Any]]]
 MAX_BYTES = 64 * 2**20

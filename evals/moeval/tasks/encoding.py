@@ -8,8 +8,8 @@ from typing import Any
 
 import jinja2
 
-from moeval.engines.protocol import Tokens, common_prefix
-from moeval.errors import BadInput, first_line
+from moeval.formats.requests import Tokens, common_prefix
+from moeval.util.errors import BadInput, first_line
 
 # Some chat templates print today's date, which would change every prompt every night.
 TEMPLATE_DATE = datetime.datetime(2025, 1, 1)

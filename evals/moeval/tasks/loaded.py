@@ -16,12 +16,13 @@ from lm_eval.api.samplers import FirstNSampler
 from lm_eval.defaults import DEFAULT_MAX_GEN_TOKS, DEFAULT_OTHER_SEED
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from moeval.engines.protocol import Generate, Request, Score, Tokens
-from moeval.errors import BadInput
+from moeval.formats.item_ids import in_file_order, split_id
+from moeval.formats.requests import Generate, Request, Score, Tokens
+from moeval.formats.task import Task, TaskProtocol
 from moeval.tasks import subsets, templates
 from moeval.tasks.catalog import first_letter_is_right, load_leaves
 from moeval.tasks.encoding import Encoder
-from moeval.tasks.spec import Protocol, Task
+from moeval.util.errors import BadInput
 
 _DEFAULT_SAMPLES = {"mmlu": 4096, "gsm8k": 1319}
 _OUTPUT_TYPES = ("generate_until", "multiple_choice", "loglikelihood")
@@ -58,7 +59,7 @@ class LoadedTask:
         self.sizes = {name: len(leaf.eval_docs) for name, leaf in self.leaves.items()}
         first = next(iter(self.leaves.values()))
         multiturn = task.protocol == "lm-eval" if task.fewshot_as_multiturn is None else task.fewshot_as_multiturn
-        self.protocol = Protocol(
+        self.protocol = TaskProtocol(
             style=task.protocol,
             num_fewshot=self._shots(first),
             apply_chat_template=task.apply_chat_template,
@@ -82,14 +83,14 @@ class LoadedTask:
         return rule(self.sizes, count)
 
     def has(self, item_id: str) -> bool:
-        leaf, row = subsets.split_id(item_id)
+        leaf, row = split_id(item_id)
         return row < self.sizes.get(leaf, 0)
 
     def questions(self, ids: Sequence[str]) -> Iterator[Question]:
         """Each item's requests, in file order."""
         for unknown in itertools.filterfalse(self.has, ids):
             raise BadInput(f"task {self.name!r} has no item {unknown!r}")
-        for name, pairs in itertools.groupby(map(subsets.split_id, subsets.in_file_order(ids)), lambda pair: pair[0]):
+        for name, pairs in itertools.groupby(map(split_id, in_file_order(ids)), lambda pair: pair[0]):
             with templates.compiled_once():
                 built = self._instances(self.leaves[name], [row for _, row in pairs])
             yield from self._encoded(name, built)
@@ -98,7 +99,7 @@ class LoadedTask:
         """A reference may hold a prompt's CRLFs as LF. It is then asked that way, so that the two stay comparable."""
         if "\r\n" not in question.instances[0].arguments[0]:
             return question
-        name, row = subsets.split_id(question.id)
+        name, row = split_id(question.id)
         instances = [
             replace(instance, arguments=(instance.arguments[0].replace("\r\n", "\n"), *instance.arguments[1:]))
             for instance in question.instances

@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 from lm_eval.models.utils import postprocess_generated_text
 
-from moeval.engines.protocol import Generate, Reply, Score
-from moeval.errors import BadInput, EngineError
-from moeval.runs import Item, values_of
+from moeval.formats.item_ids import split_id
+from moeval.formats.requests import Generate, Reply, Score
+from moeval.formats.run import Item, values_of
 from moeval.tasks import templates
 from moeval.tasks.loaded import LoadedTask, Question
-from moeval.tasks.subsets import split_id
+from moeval.util.errors import BadInput, EngineError
 
 
 def score_item(task: LoadedTask, question: Question, replies: Sequence[Reply]) -> Item:

@@ -2,16 +2,9 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-
-def split_id(item_id: str) -> tuple[str, int]:
-    leaf, _, row = item_id.rpartition("/")
-    return leaf, int(row)
-
-
-def in_file_order(ids: Iterable[str]) -> list[str]:
-    return sorted(set(ids), key=split_id)
+from moeval.formats.item_ids import in_file_order
 
 
 def _shuffled(leaf: str, size: int) -> list[str]:

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import lm_eval.utils
 
@@ -20,5 +19,9 @@ def _from_string(source: str, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def compiled_once() -> Iterator[None]:
-    with _patching, mock.patch.object(lm_eval.utils.env, "from_string", _from_string):
-        yield
+    with _patching:
+        before, lm_eval.utils.env.from_string = lm_eval.utils.env.from_string, _from_string
+        try:
+            yield
+        finally:
+            lm_eval.utils.env.from_string = before

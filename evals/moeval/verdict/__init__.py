@@ -1,1 +1,1 @@
-"""Verdicts: pure functions of a run and its references."""
+"""The checks. Each names requests and judges the replies, and none runs an engine or reads a file."""

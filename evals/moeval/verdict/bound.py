@@ -7,7 +7,7 @@ import functools
 import math
 
 import numpy as np
-from scipy import optimize, stats
+import scipy
 
 POWER = 0.8
 WIDEST_SPREAD = 0.7  # of log ratios; a wider one is the sign of a fault in some probes, and does not excuse it
@@ -49,18 +49,18 @@ def _critical(confidence: float, size: int) -> float:
 
     A normal sample's t statistic is independent of its shape, and what capping gains depends on the shape alone.
     """
-    shapes = stats.zscore(np.random.RandomState(0).standard_normal((_SAMPLES, size)), axis=1, ddof=1)
+    shapes = scipy.stats.zscore(np.random.RandomState(0).standard_normal((_SAMPLES, size)), axis=1, ddof=1)
 
     def excess(critical: float) -> float:
         needed = -math.sqrt(size) * _best_capped(shapes, critical)
-        return float(stats.t.sf(needed, size - 1).mean()) - (1 - confidence)
+        return float(scipy.stats.t.sf(needed, size - 1).mean()) - (1 - confidence)
 
-    student = stats.t.ppf(confidence, size - 1)
+    student = scipy.stats.t.ppf(confidence, size - 1)
     # Under 14 values, even all of them lying above a limit happens by chance more often than 1 time in 10,000.
-    return optimize.brentq(excess, student / 2, 10 * student, xtol=1e-4) if excess(10 * student) < 0 else student
+    return scipy.optimize.brentq(excess, student / 2, 10 * student, xtol=1e-4) if excess(10 * student) < 0 else student
 
 
 @functools.cache
 def _detectable(confidence: float, freedom: int) -> float:
-    critical = stats.t.ppf(confidence, freedom)
-    return optimize.brentq(lambda true: stats.nct.sf(critical, freedom, true) - POWER, 0, 2 * critical + 2)
+    critical = scipy.stats.t.ppf(confidence, freedom)
+    return scipy.optimize.brentq(lambda true: scipy.stats.nct.sf(critical, freedom, true) - POWER, 0, 2 * critical + 2)

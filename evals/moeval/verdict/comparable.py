@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from moeval.references.evidence import Reference
-from moeval.runs import Item
+from moeval.formats.evidence import Reference
+from moeval.formats.run import Item
+from moeval.verdict.paired import sign_flip_p_value
+
+_BEYOND_LUCK = 1e-6
 
 
 class Hashed(Protocol):
@@ -31,18 +34,28 @@ def incomparable(items: Sequence[Hashed], probes: Sequence[Hashed], reference: R
         )
     digests = {probe.id: probe.digest for probe in reference.probes}
     differing = {item.id for item in items if not item.tokens_hash.startswith(stored[item.id].digest)}
-    differing |= {probe.id for probe in probes if not probe.tokens_hash.startswith(digests[probe.id])}
+    differing |= {probe.id for probe in probes if not probe.tokens_hash.startswith(digests.get(probe.id, ""))}
     if differing:
         return (
             f"{len(differing)} prompts have other tokens than the reference's, such as {min(differing)}: "
             "the data, tokenizer, chat template or lm-eval's wording changed"
         )
-    if edited := [i.id for i in items if i.gold_hash and not i.gold_hash.startswith(stored[i.id].gold or "")]:
+    if edited := other_golds(items, reference):
         return (
             f"{len(edited)} items have other gold answers than the reference's, such as {min(edited)}: "
             "the answer key changed"
         )
     return None
+
+
+def other_golds(items: Sequence[Hashed], reference: Reference) -> list[str]:
+    """The items that ask what the reference's asked, and expect another answer."""
+    same = [(i, old) for i in items if (old := reference.items.get(i.id)) and i.tokens_hash.startswith(old.digest)]
+    return [item.id for item, old in same if item.gold_hash and not item.gold_hash.startswith(old.gold or "")]
+
+
+def unchecked_key(items: Sequence[Item], reference: Reference) -> bool:
+    return any(item.gold_hash and item.id in reference.items and not reference.items[item.id].gold for item in items)
 
 
 def scored_differently(items: Sequence[Item], reference: Reference) -> str | None:
@@ -55,4 +68,11 @@ def scored_differently(items: Sequence[Item], reference: Reference) -> str | Non
             f"{len(rescored)} answers equal the reference's and have another score, such as {min(rescored)}: "
             "the answer key or the scoring changed"
         )
+    if unchecked_key(items, reference) and reference.row.higher_is_better:
+        changes = [item.score - stored[item.id].score for item in items]
+        if sign_flip_p_value([-change for change in changes]) < _BEYOND_LUCK:
+            return (
+                f"{sum(change > 0 for change in changes)} items were gained, which is far beyond chance, "
+                "and the row has no digests of its gold answers: the answer key may have changed"
+            )
     return None

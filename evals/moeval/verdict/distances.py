@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moeval import toplists
-from moeval.references.evidence import Probe
-from moeval.runs import UNKNOWN
-from moeval.toplists import TopLists
+from moeval.formats import top_k
+from moeval.formats.evidence import Probe
+from moeval.formats.run import UNKNOWN
+from moeval.formats.top_k import TopLists
 
 LEAST_DOUBT = 1e-3  # added to 1 − p, below which a float32 sum over a large vocabulary cannot be trusted
 
@@ -27,7 +27,7 @@ def log_odds(logprobs: Any) -> np.ndarray:
 
 def top_changes(reference: TopLists, measured: TopLists) -> TopChanges:
     """A token that only one side lists has moved at least as far as the other side's edge."""
-    ranks = min(reference.tokens.shape[1], measured.tokens.shape[1], toplists.COMPARED)
+    ranks = min(reference.tokens.shape[1], measured.tokens.shape[1], top_k.COMPARED)
     same = (reference.tokens[:, :, None] == measured.tokens[:, None, :]) & (reference.tokens >= 0)[:, :, None]
     found = (same * measured.logprobs[:, None, :]).sum(2)
     fallen = np.maximum(reference.logprobs - _edge(measured), 0)
@@ -41,21 +41,23 @@ def top_changes(reference: TopLists, measured: TopLists) -> TopChanges:
 def _edge(lists: TopLists) -> np.ndarray:
     """The most that a token which is not named can have, [positions, 1]."""
     lowest = np.where(lists.listed, lists.logprobs, 0).min(1, keepdims=True)
-    return np.where(lists.tokens == toplists.UNIDENTIFIED, lists.logprobs, lowest).max(1, keepdims=True)
+    return np.where(lists.tokens == top_k.UNIDENTIFIED, lists.logprobs, lowest).max(1, keepdims=True)
 
 
-def rejections(probe: Probe, picks: Sequence[int]) -> np.ndarray:
-    """How far below its likeliest token the reference puts each pick, at least."""
-    chosen, forced = np.array(picks), np.array(probe.logprobs)
+def rejections(probe: Probe, chosen: Sequence[int]) -> np.ndarray:
+    """How far below its likeliest token the reference puts each chosen token, at least."""
+    ids, forced = np.array(chosen), np.array(probe.logprobs)
     # Whatever else is known, another token has at most the probability that the probe's own leaves.
-    gaps = np.maximum(log_odds(forced), 0)
+    gaps = np.where(ids == probe.tokens, 0, np.maximum(log_odds(forced), 0))
     if probe.top:
-        top = toplists.unpack(probe.top)
-        named = top.tokens == chosen[:, None]
+        top = top_k.unpack(probe.top)
+        named = top.tokens == ids[:, None]
         at_most = np.where(named.any(1), (named * top.logprobs).sum(1), _edge(top)[:, 0])
-        gaps = np.where(top.listed[:, 0], top.logprobs[:, 0] - at_most, gaps)
-    for position, (rivals, below) in enumerate(zip(probe.rivals, probe.rival_gaps, strict=True)):
-        if rivals:
-            listed = picks[position] in rivals
-            gaps[position] = below[rivals.index(picks[position])] if listed else max(below[-1], gaps[position])
-    return np.where((chosen == probe.tokens) | (chosen == UNKNOWN), 0, gaps)
+        at_most = np.where(ids == probe.tokens, forced, at_most)  # another engine may have chosen the probe's token
+        below_best = np.where(top.listed[:, 0], top.logprobs[:, 0] - at_most, 0)
+        gaps = np.where(named.any(1), below_best, np.maximum(below_best, gaps))
+    for position, (alternatives, below) in enumerate(zip(probe.alternatives, probe.alternative_gaps, strict=True)):
+        if alternatives and chosen[position] != probe.tokens[position]:
+            listed = chosen[position] in alternatives
+            gaps[position] = below[alternatives.index(chosen[position])] if listed else max(below[-1], gaps[position])
+    return np.where(ids == UNKNOWN, 0, gaps)

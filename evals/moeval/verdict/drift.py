@@ -1,153 +1,140 @@
-"""The drift check: how far log-probabilities moved, against how far healthy implementations move them."""
+"""The drift check: the engine scores the reference's probes in each phase, alone and then among the task's items."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-import numpy as np
-
-from moeval import toplists
-from moeval.references.evidence import Distances, Probe, Probes
-from moeval.runs import UNKNOWN, Path, Reading
-from moeval.verdict import bound
-from moeval.verdict.distances import log_odds, rejections, top_changes
-from moeval.verdict.results import DriftFinding, MovedToken, Scale
-
-# In nats. Below these, a distance is the rounding of float32, or of a packed list.
-FLOORS: dict[Scale, float] = {"log-probability": 1e-4, "log-odds": 0.01, "top-k": 0.002}
-CONFIDENCE = 0.9999
-TAIL_MULTIPLE = 30  # of the healthy 99th percentile
-TAIL_FLOOR = 1.0  # nats
-TAIL_PROBES = 2
-LONE_TOKEN_MULTIPLE = 5  # of the tail limit
-PROBE_MULTIPLE = 10  # of the healthy distance
-PROBE_FLOOR = 0.02  # nats a token
-LEAST_COMPARED = 0.75  # of the probes' tokens
-_TOKENS_SHOWN, _CONTEXT_SHOWN = 3, 8
-_Pairs = list[tuple[Probe, Reading]]
+from moeval.formats import top_k
+from moeval.formats.evidence import Coverage, Probes, Reference
+from moeval.formats.requests import Reply, Score, Tokens
+from moeval.formats.result import DriftFinding, TaskResult
+from moeval.formats.run import PHASES, Phase, TokenLogprobs
+from moeval.util.errors import EngineError
+from moeval.verdict.check import Check, Judgement, Round, Rounds, Setting, Statement, Trial, some
+from moeval.verdict.drift_rules import check_drift, unreadable
 
 
-class _OnScale(NamedTuple):
-    """Mean absolute changes, for each probe that has them."""
+class DriftCheck(Check):
+    name = "drift"
 
-    scale: Scale
-    probes: list[str]
-    distances: np.ndarray
-    healthy: np.ndarray
+    def prompts(self, reference: Reference | None, sample: Callable[[int], list[str]]) -> list[str]:
+        return [probe.id for probe in reference.probes] if reference else []
 
-    @property
-    def log_ratios(self) -> np.ndarray:
-        return np.log(np.maximum(self.distances, FLOORS[self.scale]) / np.maximum(self.healthy, FLOORS[self.scale]))
+    def ask(self, setting: Setting) -> Rounds:
+        """The probes alone are exactly what `--quick` asks, so whatever fails that fails a full check."""
+        probes = setting.reference.probes if setting.reference else []
+        if probes and not setting.capabilities.phases:
+            raise EngineError(
+                f"{setting.task}'s reference has drift probes, and this engine gives no log-probabilities of tokens; "
+                'leave the check out with --checks score,paired or checks=("score", "paired")'
+            )
+        asked = [(probe, phase) for probe in probes for phase in setting.capabilities.phases]
+        requests = [
+            (p.id, probe_request(setting.prompts[p.id], p.tokens, phase, bool(p.float32_floor), bool(p.top)))
+            for p, phase in asked
+        ]
+        scored = []
+        for among_items in [False] * (not setting.reviewing) + [True] * setting.items_run if asked else []:
+            replies = yield Round(requests, among_items)
+            scored += [logprobs_of(p.id, phase, r, among_items) for (p, phase), r in zip(asked, replies, strict=True)]
+        return scored
 
-    @property
-    def floored(self) -> bool:
-        return bool(max(self.distances.mean(), self.healthy.mean()) < FLOORS[self.scale])
+    def kept(self, returned: Any) -> Mapping[str, Any]:
+        return {"token_logprobs": returned}
 
-    @property
-    def ruined(self) -> set[str]:
-        limits = np.maximum(PROBE_MULTIPLE * np.maximum(self.healthy, self.healthy.mean()), PROBE_FLOOR)
-        return {probe for probe, beyond in zip(self.probes, self.distances > limits, strict=True) if beyond}
+    def judge(self, trial: Trial) -> Judgement:
+        reference, scored, quantiser = trial.reference, trial.run.token_logprobs, trial.run.quantiser
+        if not (reference and (probes := reference.drift) and (origin := reference.row.moeval)):
+            return Judgement()
+        phases = [phase for phase in PHASES if any(each.phase == phase for each in scored)] or list(PHASES)
+        rounds = list(filter(None, ([s for s in scored if s.among_items == among] for among in (False, True)))) or [[]]
+        if reasons := [why for phase in phases for each in rounds if (why := unreadable(probes, each, phase))]:
+            return Judgement(errors=list(dict.fromkeys(reasons)))
+        findings = [
+            _gravest([check_drift(probes, each, phase, origin.drift_multiple, quantiser) for each in rounds])
+            for phase in phases
+        ]
+        return Judgement(
+            fields={"drift": findings, "coverage": probes.coverage}, notes=_notes(findings, probes, quantiser)
+        )
+
+    def describe(self, result: TaskResult) -> list[Statement]:
+        largest = max(result.drift, key=lambda finding: finding.ratio, default=None)
+        said = [_statement(finding, in_short=finding is largest) for finding in result.drift]
+        return said + ([Statement("probes", None, coverage_text(result.coverage))] if result.coverage else [])
 
 
-def unreadable(stored: Probes, readings: Sequence[Reading], path: Path) -> str | None:
-    """Why these readings are too few to judge, if they are."""
-    by_id = {reading.id: reading for reading in readings if reading.path == path}
-    compared = total = 0
-    for probe in stored.probes:
-        reading, count = by_id.get(probe.id), len(probe.tokens)
-        if reading is None or not len(reading.logprobs) == len(reading.picks) == count > len(reading.unread):
-            return f"the run lacks the {path} reading of probe {probe.id}"
-        compared, total = compared + count - len(reading.unread), total + count
-    if compared < LEAST_COMPARED * total:
-        return f"only {compared} of {total} probe tokens could be compared in {path}; {LEAST_COMPARED:.0%} are needed"
-    return None
+def probe_request(prompt: Tokens, tokens: Sequence[int], phase: Phase, float32_logits: bool, listing: bool) -> Score:
+    top = top_k.ASKED_FOR if listing else 0
+    return Score(prompt, tuple(tokens), phase == "decode", probe=True, unrounded=float32_logits, top=top)
 
 
-def check_drift(
-    stored: Probes, readings: Sequence[Reading], path: Path, multiple: float, quantiser: str | None = None
-) -> DriftFinding:
-    """`quantiser` is the engine's, if it states one."""
-    by_id = {reading.id: reading for reading in readings if reading.path == path}
-    pairs = [(probe, by_id[probe.id]) for probe in stored.probes]
-    p99, usual = stored.healthy_p99, [probe.distances for probe in stored.probes]
-    # Rounding the logits is most of a healthy engine's noise, so one that did not round them is held to less.
-    allowed = [probe.unrounded if probe.unrounded and r.unrounded else probe.distances for probe, r in pairs]
-    if stored.quantised and stored.quantised.recipe != quantiser:
-        p99 = stored.quantised.other_recipe_p99
-        allowed = usual = [probe.other_recipe or probe.distances for probe in stored.probes]
-
-    top = _on_top_k(stored, pairs, allowed)
-    scales = [_on_tokens("log-probability", pairs, [floor.healthy for floor in allowed], np.asarray), *top]
-    if None not in (odds := [floor.healthy_odds for floor in allowed]):
-        scales.append(_on_tokens("log-odds", pairs, odds, log_odds))
-    bounds = [(math.exp(bound.lower_bound(scale.log_ratios, CONFIDENCE)), scale) for scale in scales]
-    # With both sides under its floor a scale reads 1× and very sure, which says nothing.
-    telling = [(low, scale) for low, scale in bounds if not scale.floored or low > multiple]
-    lower_bound, surest = max(telling or bounds, key=lambda pair: pair[0])
-
-    # The mean alone misses a fault that ruins one token in hundreds, or that picks wrongly from right values.
-    limit = max(TAIL_MULTIPLE * p99, TAIL_FLOOR)
-    severities = [np.maximum(_changes(p, r, np.asarray), rejections(p, r.picks)) for p, r in pairs]
-    plain = _on_tokens("log-probability", pairs, [floor.healthy for floor in usual], np.asarray)
-    ruined = plain.ruined.union(*(scale.ruined for scale in top))
-    tail = [p.id for p, worst in zip(stored.probes, severities, strict=True) if worst.max() > limit or p.id in ruined]
-    tail_failed = len(tail) >= TAIL_PROBES or max(map(np.max, severities)) > LONE_TOKEN_MULTIPLE * limit
-
-    worst = sorted(range(len(pairs)), key=lambda index: -severities[index].max())[:_TOKENS_SHOWN]
-    return DriftFinding(
-        failed=lower_bound > multiple or tail_failed,
-        path=path,
-        among_items=any(reading.among_items for _, reading in pairs),
-        probes=len(pairs),
-        unread=sum(len(reading.unread) for _, reading in pairs),
-        top_k=bool(top),
-        scale=surest.scale,
-        distance=surest.distances.mean(),
-        healthy=surest.healthy.mean(),
-        ratio=math.exp(surest.log_ratios.mean()),
-        lower_bound=lower_bound,
-        multiple=multiple,
-        smallest_ratio=multiple * math.exp(bound.margin(surest.log_ratios, CONFIDENCE)),
-        tail_limit=limit,
-        tail_probes=tail,
-        tail_failed=tail_failed,
-        worst=[_moved_token(*pairs[index], int(severities[index].argmax())) for index in worst],
+def logprobs_of(probe_id: str, phase: Phase, reply: Reply, among_items: bool = False) -> TokenLogprobs:
+    return TokenLogprobs(
+        id=probe_id,
+        phase=phase,
+        logprobs=list(reply.logprobs),
+        chosen=list(reply.tokens),
+        missing=list(reply.unread),
+        float32_logits=reply.unrounded,
+        top=top_k.pack(getattr(reply, "top", ()), top_k.ASKED_FOR),
+        among_items=among_items,
     )
 
 
-def _changes(probe: Probe, reading: Reading, scale: Callable[[Any], np.ndarray]) -> np.ndarray:
-    changes = np.abs(scale(reading.logprobs) - scale(probe.logprobs))
-    changes[reading.unread] = 0
-    return changes
+def coverage_text(reached: Coverage) -> str:
+    missed = [str(pair) for pair in reached.never_reached]
+    text = f"reach {reached.total - len(missed)} of {reached.total} (layer, expert) pairs"
+    return f"{text}; never {some(missed)}" if missed else text
 
 
-def _on_tokens(scale: Scale, pairs: _Pairs, healthy: Sequence[Any], convert: Callable[[Any], np.ndarray]) -> _OnScale:
-    distances = [_changes(p, r, convert).sum() / (len(r.logprobs) - len(r.unread)) for p, r in pairs]
-    return _OnScale(scale, [probe.id for probe, _ in pairs], np.array(distances), np.array(healthy))
+def _gravest(findings: list[DriftFinding]) -> DriftFinding:
+    """The first that failed, which is the one that `--quick` would show; or else the nearest to failing."""
+    nearest = max(findings, key=lambda finding: (len(finding.tail_probes), finding.lower_bound))
+    return next((finding for finding in findings if finding.failed), nearest)
 
 
-def _on_top_k(stored: Probes, pairs: _Pairs, allowed: Sequence[Distances]) -> list[_OnScale]:
-    """Empty unless both sides list alternatives, for most of the probes."""
-    ids, distances, healthy = [], [], []
-    for (probe, reading), floor in zip(pairs, allowed, strict=True):
-        if probe.top and reading.top and floor.healthy_top is not None:
-            changes, compared = top_changes(toplists.unpack(probe.top), toplists.unpack(reading.top))
-            if compared[:, 1:].any():
-                ids.append(probe.id)
-                distances.append(changes.sum() / compared.sum())
-                by_rank = stored.top_by_rank[: compared.shape[1]]
-                healthy.append(floor.healthy_top * np.average(by_rank, weights=compared.sum(0)))
-    enough = len(ids) >= max(2, LEAST_COMPARED * len(pairs))
-    return [_OnScale("top-k", ids, np.array(distances), np.array(healthy))] if enough else []
+def _notes(findings: list[DriftFinding], probes: Probes, quantiser: str | None) -> list[str]:
+    notes = []
+    if lacking := [finding.phase for finding in findings if not finding.top_k]:
+        why = "the engine lists none" if any(p.top for p in probes.probes) else "a refresh would add them to the row"
+        notes.append(f"top-k alternatives were not compared in {' and '.join(lacking)}: {why}")
+    if quantised := probes.quantised:
+        notes.append(f"quantising moves the reference by {quantised.cost:.4f} nats a token ({quantised.recipe})")
+        if quantised.recipe != quantiser:
+            notes.append("the engine may quantise otherwise, so the noise floor includes the spread between quantisers")
+    if len(findings) == 1:
+        [missing] = set(PHASES) - {findings[0].phase}
+        notes.append(f"drift was not checked in {missing}: the engine gives no log-probabilities there")
+    for finding in findings:
+        if finding.missing:
+            notes.append(f"{finding.missing} probe tokens could not be compared in {finding.phase}")
+        if finding.tail_probes and not finding.failed:
+            notes.append(f"in {finding.phase}, {finding.tail_probes[0]} is an outlier; a second would fail the check")
+    return notes
 
 
-def _moved_token(probe: Probe, reading: Reading, position: int) -> MovedToken:
-    pick = reading.picks[position]
-    return MovedToken(
-        probe=probe.id,
-        position=position,
-        tokens=probe.tokens[max(0, position - _CONTEXT_SHOWN) : position + 1],
-        reference=probe.logprobs[position],
-        measured=reading.logprobs[position],
-        rejected_pick=None if pick in (probe.tokens[position], UNKNOWN) else pick,
+def _statement(finding: DriftFinding, *, in_short: bool) -> Statement:
+    text = (
+        f"drift {finding.ratio:.2f}× the noise floor, at least {finding.lower_bound:.2f}×, limit {finding.multiple:g}× "
+        f"(in {finding.scale}); smallest detectable {finding.smallest_ratio:.1f}×"
     )
+    short, figures = f"drift {finding.ratio:.1f}×" * in_short, {f"drift.{finding.phase}": finding.ratio}
+    return Statement(finding.phase, finding, text, _details(finding) if finding.failed else [], short, figures)
+
+
+def _details(finding: DriftFinding) -> list[str]:
+    details = [f"the mean change is {finding.distance:.4f}, and the mean noise floor {finding.noise_floor:.4f}"]
+    if finding.among_items:
+        details.append("only among the task's items: the probes alone, as --quick runs them, passed")
+    if finding.tail_probes:
+        details.append(
+            f"{len(finding.tail_probes)} of {finding.probes} probes are outliers: a token moved over "
+            f"{finding.tail_limit:.1f} nats, or all far more than the noise floor"
+        )
+    for moved in finding.worst:
+        before, token, *chosen = moved.text or ["", str(moved.tokens[-1])]
+        instead = f", chose {chosen[0]!r}" if chosen else ""
+        details.append(
+            f"{moved.probe}: {before!r} then {token!r}: {moved.reference:.2f} -> {moved.measured:.2f}{instead}"
+        )
+    return details

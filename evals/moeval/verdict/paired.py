@@ -4,13 +4,73 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from scipy import optimize, stats
+import scipy
 
-from moeval.verdict.results import Interval, PairedFinding
+from moeval.formats.item_ids import split_id
+from moeval.formats.result import Change, Interval, Outcome, PairedFinding, TaskResult
+from moeval.verdict.check import Check, Judgement, Needs, Statement, Trial, some
 
 ALPHA = 0.0006  # for a case; its tasks share it
 POWER = 0.8
 _LEVELS = 60  # changes are weighed in sixtieths: halves, thirds, quarters and fifths are exact
+_CHANGES_SHOWN, _ANSWER_SHOWN = 2, 200
+
+
+class PairedCheck(Check):
+    name = "paired"
+    needs = Needs(items=True)
+
+    def judge(self, trial: Trial) -> Judgement:
+        run, reference = trial.run, trial.reference
+        if not (run.items and reference and reference.items):
+            return Judgement()
+
+        def upright(score: float) -> float:
+            return score if reference.row.higher_is_better else 1 - score
+
+        old = {item.id: upright(reference.items[item.id].score) for item in run.items}
+        new = {item.id: upright(item.score) for item in run.items}
+        finding = check_paired(old, new, ALPHA / trial.tasks_in_case, run.chance / 100)
+        if trial.by_item:
+            finding = finding.model_copy(update={"failed": bool(finding.lost), "could_fail": any(old.values())})
+        changes = [
+            Change(
+                id=item.id,
+                old_score=reference.items[item.id].score,
+                new_score=item.score,
+                old_text=reference.answers.get(item.id),
+                new_text=item.text,
+            )
+            for item in sorted(run.items, key=lambda item: split_id(item.id))
+            if trial.by_item or item.score != reference.items[item.id].score
+        ]
+        return Judgement(fields={"paired": finding, "changes": changes})
+
+    def describe(self, result: TaskResult) -> list[Statement]:
+        if (finding := result.paired) is None:
+            return []
+        by_item, said = len(result.changes) == result.items, statement(finding)
+        lost = [
+            c for c in result.changes if c.id in finding.lost and c.new_text and result.outcome is Outcome.REGRESSION
+        ]
+        details = list(said.details)
+        for change in result.changes if by_item else lost[:_CHANGES_SHOWN]:
+            details.append(f"{change.id}: {change.old_score:g} -> {change.new_score:g}")
+            texts = {"old": change.old_text, "new": change.new_text}
+            details += [f"  {k} {v if by_item else v[-_ANSWER_SHOWN:]!r}" for k, v in texts.items() if v is not None]
+        return [said._replace(details=details)]
+
+
+def statement(finding: PairedFinding) -> Statement:
+    (low, high), lost, gained = finding.interval, len(finding.lost), len(finding.gained)
+    reach = finding.smallest_drop
+    text = (
+        f"{lost} lost, {gained} gained: {finding.difference:+.2f} ({low:+.1f} to {high:+.1f}), "
+        f"p = {finding.p_value:.2g}; "
+        + (f"smallest detectable drop {reach:.1f}" if reach else "too few items for the test")
+    )
+    details, short = ([f"lost {some(finding.lost)}"], f"{lost} lost") if finding.failed else ([], "")
+    return Statement("paired", finding, text, details, short, {"lost": lost, "gained": gained})
 
 
 def sign_flip_p_value(changes: Sequence[float]) -> float:
@@ -30,10 +90,10 @@ def sign_flip_p_value(changes: Sequence[float]) -> float:
 def power(count: int, churn: float, drop: float, alpha: float) -> float:
     """The chance of an alarm when a share `churn` of items flips either way, and a further share `drop` is lost."""
     changed = np.arange(count + 1)
-    most_gains = stats.binom.ppf(alpha, changed, 0.5)
-    most_gains -= stats.binom.cdf(most_gains, changed, 0.5) > alpha
-    alarms = stats.binom.cdf(most_gains, changed, churn / 2 / (churn + drop))
-    return float(stats.binom.pmf(changed, count, min(1.0, churn + drop)) @ alarms)
+    most_gains = scipy.stats.binom.ppf(alpha, changed, 0.5)
+    most_gains -= scipy.stats.binom.cdf(most_gains, changed, 0.5) > alpha
+    alarms = scipy.stats.binom.cdf(most_gains, changed, churn / 2 / (churn + drop))
+    return float(scipy.stats.binom.pmf(changed, count, min(1.0, churn + drop)) @ alarms)
 
 
 def smallest_drop(count: int, churn: float, alpha: float) -> float | None:
@@ -41,7 +101,7 @@ def smallest_drop(count: int, churn: float, alpha: float) -> float | None:
     largest = 1 - churn
     if largest <= 0 or power(count, churn, largest, alpha) < POWER:
         return None
-    return 100 * optimize.brentq(lambda drop: power(count, churn, drop, alpha) - POWER, 1e-9, largest, xtol=1e-5)
+    return 100 * scipy.optimize.brentq(lambda drop: power(count, churn, drop, alpha) - POWER, 1e-9, largest, xtol=1e-5)
 
 
 def difference_interval(changes: Sequence[float]) -> Interval:
@@ -59,7 +119,7 @@ def _lower_bound(changes: np.ndarray) -> float:
     if not spread:
         return -1.0
     skew = 2 * np.mean(((values - values.mean()) / spread) ** 3) * math.sqrt(count + 1) / (count + 2)
-    return max(-1.0, float(stats.pearson3.ppf(0.025, skew, values.mean(), spread / math.sqrt(count + 1))))
+    return max(-1.0, float(scipy.stats.pearson3.ppf(0.025, skew, values.mean(), spread / math.sqrt(count + 1))))
 
 
 def check_paired(old: Mapping[str, float], new: Mapping[str, float], alpha: float, chance: float) -> PairedFinding:

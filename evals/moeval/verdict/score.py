@@ -1,14 +1,41 @@
 """The score check: TensorRT-LLM's threshold on a benchmark's mean."""
 
 import math
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 
-from scipy import stats
+import scipy
 
-from moeval.references.rows import Row
-from moeval.verdict.results import Interval, ScoreFinding
+from moeval.formats.result import Interval, ScoreFinding, TaskResult
+from moeval.formats.row import Row
+from moeval.verdict.check import Check, Judgement, Needs, Statement, Trial
 
 _z = NormalDist().inv_cdf
+
+
+class ScoreCheck(Check):
+    name = "score"
+    needs = Needs(items=True)
+
+    def judge(self, trial: Trial) -> Judgement:
+        run, reference = trial.run, trial.reference
+        if run.score is None or reference is None or (trial.by_item and reference.items and "paired" in trial.checks):
+            return Judgement()
+        expected = reference.row.accuracy
+        if reference.items:  # its score on the run's own items
+            expected = 100 * fmean(reference.items[item.id].score for item in run.items) + reference.edited_by
+        return Judgement(fields={"score": check_score(run.score, len(run.items), expected, reference.row, run.chance)})
+
+    def describe(self, result: TaskResult) -> list[Statement]:
+        return [statement(result.score, result.measured)] if result.score and result.measured is not None else []
+
+
+def statement(finding: ScoreFinding, measured: float) -> Statement:
+    text = (
+        f"reference {finding.reference:.2f}, measured {measured:.2f}, threshold {finding.threshold:.2f}; "
+        f"smallest detectable drop {finding.smallest_drop:.1f}"
+    )
+    figures = {"reference": finding.reference, "threshold": finding.threshold}
+    return Statement("score", finding, text, short=f"(threshold {finding.threshold:.2f})", figures=figures)
 
 
 def check_score(measured: float, count: int, reference: float, row: Row, chance: float) -> ScoreFinding:
@@ -31,7 +58,7 @@ def check_score(measured: float, count: int, reference: float, row: Row, chance:
 def wilson_interval(score: float, count: int) -> Interval:
     """95%, in points."""
     right = score / 100 * count
-    tally = stats.binomtest(round(right), count)
+    tally = scipy.stats.binomtest(round(right), count)
     tally.k = right  # scipy's test takes a whole count, but its Wilson interval holds for a fractional one too
     low, high = tally.proportion_ci(method="wilson")
     return max(0.0, 100 * float(low)), min(100.0, 100 * float(high))

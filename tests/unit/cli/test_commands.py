@@ -9,7 +9,7 @@ import pytest
 
 from moeval import canary
 from moeval.cli.app import main
-from moeval.errors import EngineError
+from moeval.util.errors import EngineError
 
 MATH = ["canary", "--task", "canary_math", "--set", "device=cpu"]
 

@@ -4,8 +4,8 @@ import functools
 from pathlib import Path
 
 from moeval import Task, canary
-from moeval.case import Case
-from moeval.models import Checkpoint, Model
+from moeval.engines.checkpoint import Checkpoint, Model
+from moeval.gate.case import Case
 
 MODEL = Model(name=canary.NAME)
 UNUSED = Path("none")  # a references folder, for a run that reads none

@@ -6,7 +6,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from moeval.models import Checkpoint, Model
+from moeval.engines.checkpoint import Checkpoint, Model
 
 _ENDS = ["<eos>", "<eot>"]
 

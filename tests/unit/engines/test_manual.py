@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from moeval import Server, Task, gate
-from moeval.engines import autodeploy
 from moeval.engines.server.config import ServerConfig
-from moeval.verdict.results import Outcome
+from moeval.engines.stack import autodeploy
+from moeval.formats.result import Outcome
 from unit.engines.cases import case
 
 ROOT = Path(__file__).parents[3]

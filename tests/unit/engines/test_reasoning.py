@@ -5,8 +5,8 @@ from contextlib import nullcontext
 import pytest
 
 from moeval import Engine, EngineReport, Reply, Task, gate
-from moeval.errors import EngineError
 from moeval.tasks.loaded import LoadedTask
+from moeval.util.errors import EngineError
 from unit.engines.cases import UNUSED, case, checkpoint
 
 

@@ -8,10 +8,10 @@ from typer.testing import CliRunner
 
 from moeval import canary
 from moeval.cli.app import app
-from moeval.explain.departure import Outputs, compare
-from moeval.explain.reduce import smallest_failing
-from moeval.explain.search import Explanation
-from moeval.references import store
+from moeval.diagnose.explain.divergence import Outputs, compare
+from moeval.diagnose.explain.reduce import smallest_failing
+from moeval.diagnose.explain.search import Explanation
+from moeval.store import references
 
 CANARY = ["canary", "--task", "canary_math", "--references", str(canary.REFERENCES), "--set", "device=cpu"]
 # With the backend, fusion and prefix reuse that are on by default, these make ten.
@@ -29,14 +29,14 @@ SEVEN_MORE = {
 @pytest.fixture(autouse=True)
 def few_probes(monkeypatch):
     """Explaining takes many quick runs, and these faults are plain on a quarter of the probes."""
-    read = store._read_evidence
+    read = references._read_evidence
 
     def thinned(*where):
         evidence = read(*where)
         drift = evidence.drift.model_copy(update={"probes": evidence.drift.probes[::4]})
         return evidence.model_copy(update={"drift": drift})
 
-    monkeypatch.setattr(store, "_read_evidence", thinned)
+    monkeypatch.setattr(references, "_read_evidence", thinned)
 
 
 def explain(*options):
@@ -61,7 +61,7 @@ def test_the_three_setting_fault_is_found_among_ten_settings_and_its_command_rep
     assert (status, len(found.differences)) == (1, 10)
     assert set(found.culprits) == {"moe_backend", "moe_max_num_tokens", "transforms.elementwise_fusion.enabled"}
     assert found.runs <= 30
-    assert (found.departure.layer, found.departure.module, found.departure.expert) == (0, "experts", None)
+    assert (found.divergence.layer, found.divergence.module, found.divergence.expert) == (0, "experts", None)
     assert CliRunner().invoke(app, shlex.split(found.command)[1:], catch_exceptions=False).exit_code == 1
 
 
@@ -76,13 +76,13 @@ def test_the_three_setting_fault_is_found_among_ten_settings_and_its_command_rep
 def test_when_the_plain_configuration_fails_too_it_goes_on_to_the_module(fault, place):
     _, found = explain("--fault", fault, "--set", "dtype=float32")
     assert (found.culprits, found.runs) == ({}, 2)
-    assert (found.departure.layer, found.departure.module, found.departure.expert) == place
+    assert (found.divergence.layer, found.divergence.module, found.divergence.expert) == place
 
 
 @pytest.mark.slow
 def test_a_fault_outside_the_layers_is_not_blamed_on_one():
     _, found = explain("--fault", "wrong_pick=16")
-    assert (found.failure is not None, found.departure) == (True, None)
+    assert (found.failure is not None, found.divergence) == (True, None)
 
 
 def test_a_healthy_configuration_has_nothing_to_explain():

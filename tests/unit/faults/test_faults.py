@@ -6,11 +6,11 @@ import pytest
 
 import moestack
 from moeval import Score, Stack, Task
-from moeval.engines import faults
-from moeval.engines.faults import injection
-from moeval.errors import BadInput
-from moeval.models import Checkpoint, Model
+from moeval.engines.checkpoint import Checkpoint, Model
+from moeval.engines.stack import faults
+from moeval.engines.stack.faults import injection
 from moeval.tasks.loaded import LoadedTask
+from moeval.util.errors import BadInput
 
 CANARY = Checkpoint(Model(name="canary"))
 SETTINGS = {"device": "cpu", "max_num_tokens": 128, "moe_max_num_tokens": 100, "dtype": "float32"}

@@ -8,9 +8,9 @@ import torch
 from moestack.loading.model import load_model
 from moestack.runtime.model_runner import ModelRunner
 from moeval import Score, Stack, Task, canary, gate
-from moeval.case import Case
-from moeval.errors import NotFinite
-from moeval.models import Checkpoint, Model
+from moeval.engines.checkpoint import Checkpoint, Model
+from moeval.gate.case import Case
+from moeval.util.errors import NotFinite
 
 CANARY = Model(name="canary")
 QUICK = Case(CANARY, Stack(), (Task("canary_choice"),), references=canary.REFERENCES, checks=("drift",))

@@ -7,22 +7,22 @@ from dataclasses import replace
 
 import pytest
 
-from moeval.errors import BadInput
-from moeval.precision import Precision
-from moeval.references import replacing
-from moeval.references.rows import Key
-from moeval.references.store import Store
-from moeval.runs import EngineReport, Item, Provenance, TaskRun
-from moeval.tasks.spec import Protocol
+from moeval.formats.precision import Precision
+from moeval.formats.row import RowKey
+from moeval.formats.run import EngineReport, Item, Provenance, TaskRun
+from moeval.formats.task import TaskProtocol
+from moeval.refresh import replacing
+from moeval.store.references import Store
+from moeval.util.errors import BadInput
 from unit.verdict import builders
 
 FORK = multiprocessing.get_context("fork")
-PROTOCOL, PRECISION = Protocol(num_fewshot=5), Precision(dtype="bfloat16")
+PROTOCOL, PRECISION = TaskProtocol(num_fewshot=5), Precision(dtype="bfloat16")
 WRITES = 3  # evidence, answers, and the row
 
 
 def key(model):
-    return Key(task="gsm8k", model=model, precision=PRECISION, checkpoint_dtype="bfloat16", protocol=PROTOCOL)
+    return RowKey(task="gsm8k", model=model, precision=PRECISION, checkpoint_dtype="bfloat16", protocol=PROTOCOL)
 
 
 def reviewed(store, model, right, count=100, reason="to test writing"):
@@ -64,7 +64,7 @@ def store(tmp_path):
 
 @pytest.mark.parametrize(("right", "count", "objection"), [(20, 20, "it lacks 80 of"), (10, 100, "it fails against")])
 def test_a_slower_refresh_is_judged_against_the_row_that_was_written_meanwhile(store, right, count, objection):
-    slower, options = reviewed(store, "new model", right, count, reason=None)
+    slower, options = reviewed(store, "new model", right, count)
     assert slower.objection is None
     record(store, "new model", 60)
     before, refused = files(store), replacing.write(store, slower, options)

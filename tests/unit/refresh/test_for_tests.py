@@ -1,8 +1,8 @@
 import pytest
 
-from moeval.errors import BadInput
 from moeval.suite import planning
-from moeval.yamlfile import read_yaml
+from moeval.util.errors import BadInput
+from moeval.util.yamlfile import read_yaml
 
 SUITE = """
 import pytest

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from moeval import Transformers
-from moeval.engines.trusted.session import TrustedSession
-from moeval.errors import BadInput
-from moeval.references.evidence import Evidence
-from moeval.report.nights import Session, find_nights
-from moeval.yamlfile import read_yaml
+from moeval.engines.transformers.session import ReferenceSession
+from moeval.formats.evidence import Evidence
+from moeval.store.results import PytestRun, find_nights
+from moeval.util.errors import BadInput
+from moeval.util.yamlfile import read_yaml
 
 SUITE = """
 from moeval import AccuracySuite, Task, Transformers
@@ -29,13 +29,13 @@ ROW = ["canary", "--task", "canary_choice", "--samples", "16", "--set", "dtype=f
 @contextmanager
 def shifted():
     """Stands for a change of kernel that moves every log-probability."""
-    answer = TrustedSession.answer
+    answer = ReferenceSession.answer
 
     def moved(self, requests, advance):
         return [replace(r, logprobs=tuple(v - 0.3 for v in r.logprobs)) for r in answer(self, requests, advance)]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TrustedSession, "answer", moved)
+        patch.setattr(ReferenceSession, "answer", moved)
         yield
 
 
@@ -71,7 +71,7 @@ def test_a_changed_night_becomes_the_reference_only_with_a_reason(repository, re
         assert night("after", "-k", "wide") == ["PASS"]
     assert night("reverted", "-k", "wide") == ["REGRESSION"]
 
-    monkeypatch.setattr("moeval.references.probes.TOKENS", 3)
+    monkeypatch.setattr("moeval.refresh.probes.TOKENS", 3)
     refresh(*ROW, "--reason", "back")
     with pytest.raises(BadInput, match="has other probes than night reverted read"):
         refresh("--from", "results", "--reason", "stale")
@@ -83,8 +83,10 @@ def test_a_first_reference_comes_from_a_measured_night_but_never_from_a_fault(re
     assert "new row" in refresh("--from", "results").output
     assert night("second", "-k", "narrow") == ["PASS"]
 
-    read = Session.run
-    monkeypatch.setattr(Session, "run", lambda self, name: read(self, name).model_copy(update={"fault": "dead_expert"}))
+    read = PytestRun.run
+    monkeypatch.setattr(
+        PytestRun, "run", lambda self, name: read(self, name).model_copy(update={"fault": "dead_expert"})
+    )
     with pytest.raises(BadInput, match="holds no run that can become a reference"):
         refresh("--from", "results", "--reason", "even so")
 
@@ -96,7 +98,7 @@ def test_a_passing_case_is_taken_into_its_suites_own_folder_with_the_given_dista
 
     (repository / "test_suite.py").write_text(SUITE.replace('"canary"', '"canary"; references = "own"'))
     refresh(*ROW, "--references", "own")
-    assert None not in {probe.healthy_odds for probe in probes()}
+    assert None not in {probe.floor_log_odds for probe in probes()}
     night("mixed", "-k", "narrow")
     with shifted():
         assert night("mixed", "-k", "wide") == ["PASS", "REGRESSION"]
@@ -104,8 +106,8 @@ def test_a_passing_case_is_taken_into_its_suites_own_folder_with_the_given_dista
     taken = refresh("--from", "results", "--reason", "fewer", "--healthy-distance", "0.05").output
     assert "taken from test_suite.py::TestCanary::test_narrow" in taken
     assert "recorded in own/canary_choice.yaml" in taken
-    assert {probe.healthy for probe in probes()} == {0.05}
-    assert all(probe.top and probe.healthy_odds and probe.healthy_top > 0.05 for probe in probes())
+    assert {probe.floor_logprob for probe in probes()} == {0.05}
+    assert all(probe.top and probe.floor_log_odds and probe.floor_top_k > 0.05 for probe in probes())
     with pytest.raises(BadInput, match=r"at most 0\.2 nats"):
         refresh("--from", "results", "--healthy-distance", "5")
 

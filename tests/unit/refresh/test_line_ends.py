@@ -1,8 +1,8 @@
 import pytest
 
 from moeval import Stack, Task, gate
-from moeval.case import Case
-from moeval.models import Model
+from moeval.engines.checkpoint import Model
+from moeval.gate.case import Case
 from unit.refresh.test_from_night import shifted
 
 ROW = ("canary", "--task", "mmlu_anatomy", "--data", ".", "--set", "num_fewshot=1")

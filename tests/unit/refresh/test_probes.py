@@ -1,19 +1,22 @@
 from dataclasses import replace
+from functools import partialmethod
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from moeval import Stack, Task, Transformers, gate
-from moeval.case import Case
-from moeval.engines.trusted import loading
-from moeval.engines.trusted.tracing import Trace
-from moeval.errors import BadInput
-from moeval.models import Model
-from moeval.references import probes, self_recorded
-from moeval.references.evidence import Distances, Evidence
-from moeval.report.progress import silent
-from moeval.yamlfile import read_yaml
+from moeval.canary import tasks as canary_tasks
+from moeval.engines.checkpoint import Model
+from moeval.engines.transformers import loading
+from moeval.engines.transformers.tracing import Trace
+from moeval.formats.capabilities import Capabilities
+from moeval.formats.evidence import Evidence, NoiseFloor
+from moeval.gate.case import Case
+from moeval.refresh import probes, self_recorded
+from moeval.util.errors import BadInput, EngineError
+from moeval.util.progress import silent
+from moeval.util.yamlfile import read_yaml
 from unit.verdict import builders
 
 ROW = ("canary", "--task", "canary_choice", "--samples", "4")
@@ -51,7 +54,8 @@ def test_a_model_that_does_not_fit_gets_probes_alone_in_float32(repository, refr
     (repository / "references/canary_choice.yaml").unlink()
     next(repository.glob("references/evidence/*/*.json")).unlink()
     with monkeypatch.context() as patch:
-        patch.setattr(loading, "free_memory", lambda _: 2**22)
+        for memory in ("free_memory", "total_memory"):
+            patch.setattr(loading, memory, lambda _: 2**22)
         patch.delattr(Transformers, "open")
         with pytest.warns(UserWarning, match="does not fit"):
             output = refresh(*ROW).output
@@ -61,7 +65,7 @@ def test_a_model_that_does_not_fit_gets_probes_alone_in_float32(repository, refr
     assert np.allclose(*([probe.logprobs for probe in each.probes] for each in (streamed, fitting)), rtol=0, atol=1e-5)
     healthy = judged(FULL)
     assert (healthy.outcome, healthy.items, healthy.paired, healthy.score.could_fail) == ("PASS", 4, None, False)
-    assert any("holds probes and no items" in note for note in healthy.notes)
+    assert any("so the score is not gated" in note for note in healthy.notes)
     assert judged(FULL, fault="shared_lost").outcome == "REGRESSION"
     assert judged(FULL, checks=("score", "paired")).outcome == "MEASURED"
 
@@ -74,7 +78,7 @@ def test_probes_take_their_tokens_from_any_engine_and_keep_the_rows_number_and_l
     assert (row["accuracy"], row["moeval"]["source"], first.dtype) == (80, "transformers", "float32")
     assert judged(FULL).score.reference == 80
 
-    assert refresh(*ROW, "--engine", "stack").exit_code == 0
+    assert [refresh(*ROW, "--engine", "stack").exit_code for _ in range(2)] == [0, 0]
     with_items = evidence(repository)
     assert (with_items.drift, len(with_items.by_id)) == (first, 4)
     assert refresh(*ROW, "--probes-only", "--engine", "server").exit_code == 0  # no server is asked
@@ -85,10 +89,25 @@ def test_probes_take_their_tokens_from_any_engine_and_keep_the_rows_number_and_l
 
 def test_probes_alone_of_other_weights_need_a_reason_and_drop_the_items(repository, refresh, monkeypatch):
     refresh(*ROW)
-    monkeypatch.setattr("moeval.models.Checkpoint.fingerprint", lambda _: "other")
+    monkeypatch.setattr("moeval.engines.checkpoint.Checkpoint.fingerprint", lambda _: "other")
     assert "the weights differ from the old row's" in refresh(*ROW, "--probes-only").output
     assert refresh(*ROW, "--probes-only", "--reason", "new weights").exit_code == 0
     assert evidence(repository).items == {}
+
+
+def test_tokens_from_a_broken_engine_do_not_become_probes(repository, refresh, monkeypatch):
+    monkeypatch.setattr(Stack, "open", partialmethod(Stack.open, fault="wrong_pick=1"))
+    with pytest.raises(EngineError, match="the engine that generated them is broken"):
+        refresh(*ROW, "--probes-only", "--engine", "stack")
+
+
+def test_another_answer_key_replaces_a_row_only_with_a_reason(repository, refresh, monkeypatch):
+    refresh(*ROW)
+    splits = canary_tasks.splits("canary_choice")
+    edited = splits | {"test": [doc | {"answer": (doc["answer"] + 1) % 4} for doc in splits["test"]]}
+    monkeypatch.setattr(canary_tasks, "splits", lambda _: edited)
+    assert "4 of its items have other gold answers" in refresh(*ROW).output
+    assert refresh(*ROW, "--reason", "a corrected key").exit_code == 0
 
 
 def test_an_unwritable_folder_is_noticed_before_anything_runs(repository, refresh, monkeypatch):
@@ -103,7 +122,7 @@ def test_an_fp8_rows_reference_has_the_quantised_weights_and_its_floor_only_the_
     assert "quantising moves them by" in refresh(*ROW, *exact).output
     stored = recorded(repository)
     own, other = (
-        np.mean([floor(p).healthy_top for p in stored.probes]) for floor in (lambda p: p, lambda p: p.other_recipe)
+        np.mean([floor(p).floor_top_k for p in stored.probes]) for floor in (lambda p: p, lambda p: p.other_recipe)
     )
     assert stored.quantised.cost > 0
     assert other > 1.5 * own
@@ -111,7 +130,7 @@ def test_an_fp8_rows_reference_has_the_quantised_weights_and_its_floor_only_the_
     stack = Stack(dtype="float32", quant_algo=FP8)
     known = judged(QUICK, engine=stack)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("moeval.engines.stack.BLOCK_FP8_OF_EXPERTS", None)
+        patch.setattr("moeval.engines.stack.session.StackSession.capabilities", Capabilities())
         unknown = judged(QUICK, engine=stack)
     said = [any("spread between quantisers" in note for note in result.notes) for result in (known, unknown)]
     assert (known.outcome, unknown.outcome, said) == ("PASS", "PASS", [False, True])
@@ -123,23 +142,25 @@ def test_a_self_recorded_row_gets_every_rule(repository, refresh, floor):
     if not floor:
         refresh(*ROW)
     assert refresh(*ROW, "--engine", "stack", *floor).exit_code == 0
-    assert all(probe.top and probe.healthy_odds and probe.healthy_top for probe in recorded(repository).probes)
+    assert all(probe.top and probe.floor_log_odds and probe.floor_top_k for probe in recorded(repository).probes)
     assert judged(QUICK).outcome == "PASS"
     assert [finding.tail_failed for finding in judged(QUICK, fault="wrong_pick=2").drift] == [False, True]
 
 
 def test_a_self_recorded_row_keeps_the_distance_for_unrounded_logits(repository, refresh):
     assert "with unrounded logits" in refresh(*ROW).output
-    before = recorded(repository).healthy_unrounded
+    before = recorded(repository).mean_float32_floor
     refresh(*ROW, "--engine", "stack")
-    assert recorded(repository).healthy_unrounded == pytest.approx(before)
+    assert recorded(repository).mean_float32_floor == pytest.approx(before)
     assert judged(QUICK).outcome == "PASS"
 
 
 @pytest.mark.parametrize(("unrounded", "given", "kept"), [(True, None, 0.001), (True, 0.05, 0.05), (False, None, None)])
 def test_a_row_taken_from_a_night_asks_for_unrounded_logits_only_if_the_night_had_them(unrounded, given, kept):
     before = builders.probes()
-    finer = [probe.model_copy(update={"unrounded": Distances(healthy=0.001)}) for probe in before.probes]
-    readings = [reading.model_copy(update={"unrounded": unrounded}) for reading in builders.readings(builders.moved())]
-    after = self_recorded.reread(before.model_copy(update={"probes": finer}), readings, "bfloat16", given)
-    assert after.healthy_unrounded == (kept and pytest.approx(kept))
+    finer = [probe.model_copy(update={"float32_floor": NoiseFloor(floor_logprob=0.001)}) for probe in before.probes]
+    token_logprobs = [
+        scored.model_copy(update={"float32_logits": unrounded}) for scored in builders.token_logprobs(builders.moved())
+    ]
+    after = self_recorded.reread(before.model_copy(update={"probes": finer}), token_logprobs, "bfloat16", given)
+    assert after.mean_float32_floor == (kept and pytest.approx(kept))

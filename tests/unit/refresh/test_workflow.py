@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from moeval.suite import planning
-from moeval.yamlfile import read_yaml
+from moeval.util.yamlfile import read_yaml
 
 
 @pytest.fixture

@@ -3,10 +3,10 @@ import itertools
 
 import pytest
 
-from moeval.precision import Precision
-from moeval.report.nights import Session
-from moeval.report.records import Call, Manifest, Record, Status
-from moeval.verdict.results import Change, DriftFinding, Outcome, Result, ScoreFinding, TaskResult
+from moeval.formats.precision import Precision
+from moeval.formats.result import Change, DriftFinding, Outcome, Result, ScoreFinding, TaskResult
+from moeval.formats.session import Call, Manifest, Record
+from moeval.store.results import PytestRun
 
 
 class Results:
@@ -19,11 +19,11 @@ class Results:
         """`cases` maps a name to its status, or to None if the session never got to it."""
         hour = next(self._clock)
         started = datetime.datetime(2026, 1, 1, tzinfo=datetime.UTC) + datetime.timedelta(hours=hour)
-        records = [_record(self.id(name), Status(status), said) for name, status in cases.items() if status]
-        briefs = {record.id: record.brief() for record in records} if ended else None
+        records = [_record(self.id(name), Outcome(status), said) for name, status in cases.items() if status]
+        summaries = {record.id: record.summary() for record in records} if ended else None
         planned = [self.id(name) for name in cases]
-        manifest = Manifest(night=night, started=started, commit=commit, cases=planned, briefs=briefs, **fields)
-        session = Session(self.folder / under / night / str(hour), manifest)
+        manifest = Manifest(night=night, started=started, commit=commit, cases=planned, summaries=summaries, **fields)
+        session = PytestRun(self.folder / under / night / str(hour), manifest)
         session.save()
         for record in records:
             session.store(record, {})
@@ -35,9 +35,9 @@ class Results:
 
 
 def _record(case, status, said):
-    if status not in (Status.PASS, Status.REGRESSION):
-        return Record(id=case, status=status, failed=status is Status.ERROR, cause=f"because {said}", log=said)
-    bad = status is Status.REGRESSION
+    if status not in (Outcome.PASS, Outcome.REGRESSION):
+        return Record(id=case, status=status, failed=status is Outcome.ERROR, cause=f"because {said}", log=said)
+    bad = status is Outcome.REGRESSION
     measured = 70 if bad else 80
     drift = DriftFinding(
         failed=bad,
@@ -66,7 +66,7 @@ def _record(case, status, said):
     result = Result(
         model="m", precision=Precision(), engine=None, no_reference=False, outcome=task.outcome, tasks={"gsm8k": task}
     )
-    call = Call(result=result, stamp={}, seconds=1, checkpoint_dtype="bfloat16")
+    call = Call(result=result, cache_key={}, seconds=1, checkpoint_dtype="bfloat16")
     return Record(id=case, status=status, failed=bad, seconds=1, calls=[call])
 
 

@@ -2,9 +2,9 @@ import shutil
 
 import pytest
 
-from moeval.errors import BadInput
 from moeval.report.history import onset
-from moeval.report.nights import find_nights, require_nights
+from moeval.store.results import find_nights, require_nights
+from moeval.util.errors import BadInput
 
 
 def statuses(results):

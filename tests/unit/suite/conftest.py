@@ -13,22 +13,22 @@ from pathlib import Path
 import psutil
 import pytest
 
-from moeval.report.nights import find_nights
-from moeval.suite import controller, runner, stamps, work  # noqa: F401 (pytester would import them anew each session)
+from moeval.store.results import find_nights
+from moeval.suite import cache_keys, controller, runner, work  # noqa: F401 (pytester would import them anew each session)
 
 CONFTEST = """
 from pathlib import Path
 from unittest import mock
-from moeval.suite import stamps, work
+from moeval.suite import cache_keys, work
 
 def pytest_configure(config):
-    walk, here = stamps._walk, str(Path(__file__).parent)
+    walk, here = cache_keys._walk, str(Path(__file__).parent)
     def only_here(roots, importable):  # site-packages takes half a second
         return walk([root for root in roots if root.startswith(here) or not importable], importable=importable)
-    for patch in (mock.patch.object(work, "PRELOAD", ["stand_in"]), mock.patch.object(stamps, "_walk", only_here)):
+    for patch in (mock.patch.object(work, "PRELOAD", ["stand_in"]), mock.patch.object(cache_keys, "_walk", only_here)):
         patch.start()
         config.add_cleanup(patch.stop)
-    stamps._code.cache_clear()
+    cache_keys._code.cache_clear()
 """
 HEADER = """import pytest
 from moeval import GSM8K, AccuracySuite

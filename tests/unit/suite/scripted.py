@@ -14,12 +14,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import moeval
-from moeval import errors
+from moeval.engines.checkpoint import Checkpoint
 from moeval.engines.protocol import Engine
-from moeval.models import Checkpoint
-from moeval.precision import Precision
-from moeval.suite import stamps
-from moeval.verdict.results import Outcome, Result, ScoreFinding, TaskResult
+from moeval.formats.precision import Precision
+from moeval.formats.result import Outcome, Result, ScoreFinding, TaskResult
+from moeval.suite import cache_keys
+from moeval.util import errors
 
 SLEEPER = [sys.executable, "-S", "-c", "import time; time.sleep(600)"]
 
@@ -34,7 +34,7 @@ class Custom(Scripted):
 
 
 def install():
-    stamps._FULLY_STAMPED += (Scripted,)
+    cache_keys._FULLY_COVERED += (Scripted,)
     moeval.gate = sys.modules[__name__]
     cuda = SimpleNamespace(is_available=lambda: "UNUSABLE_CUDA" not in os.environ)
     version = SimpleNamespace(cuda=os.environ.get("UNUSABLE_CUDA") or None)  # empty for a build without it

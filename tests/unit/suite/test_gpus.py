@@ -7,10 +7,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from moeval.errors import BadInput
 from moeval.suite import gpus, leases
-from moeval.suite.gpus import Need
+from moeval.suite.gpus import GpuRequest
 from moeval.suite.leases import lease
+from moeval.util.errors import BadInput
 
 pytestmark = pytest.mark.usefixtures("cards")
 
@@ -31,35 +31,35 @@ def test_only_the_callers_gpus_are_visible(monkeypatch, variable, expected):
 
 
 def test_a_case_takes_the_smallest_card_that_fits():
-    with lease(gpus.visible(), Need(min_sm=90)) as [large], lease(gpus.visible(), Need()) as [small]:
+    with lease(gpus.visible(), GpuRequest(min_sm=90)) as [large], lease(gpus.visible(), GpuRequest()) as [small]:
         assert (large.sm, small.sm) == (90, 86)
-        assert free(Need(memory_gb=80))
-        assert not free(Need(count=2))
+        assert free(GpuRequest(memory_gb=80))
+        assert not free(GpuRequest(count=2))
 
 
 def test_a_shared_card_seats_so_many_and_no_case_that_needs_it_whole(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-    with lease(gpus.visible(), Need(), 2):
-        assert free(Need(memory_gb=40), 2)
-        assert not free(Need(memory_gb=50), 2)
-        assert not free(Need(), 1)
-        with lease(gpus.visible(), Need(), 2):
-            assert not free(Need(), 2)
-    with lease(gpus.visible(), Need(), 1):
-        assert not free(Need(), 2)
+    with lease(gpus.visible(), GpuRequest(), 2):
+        assert free(GpuRequest(memory_gb=40), 2)
+        assert not free(GpuRequest(memory_gb=50), 2)
+        assert not free(GpuRequest(), 1)
+        with lease(gpus.visible(), GpuRequest(), 2):
+            assert not free(GpuRequest(), 2)
+    with lease(gpus.visible(), GpuRequest(), 1):
+        assert not free(GpuRequest(), 2)
 
 
 def test_a_missing_folder_for_leases_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("MOEVAL_LOCKS", str(tmp_path / "gone"))
     with pytest.raises(BadInput, match=r"gone \(MOEVAL_LOCKS\): No such file"):
-        free(Need())
+        free(GpuRequest())
 
 
 def book_at_random(seed, folder):
     chance, visible = random.Random(seed), gpus.visible()
     chance.shuffle(visible)
     for _ in range(5):
-        need = chance.choice([Need(), Need(count=2), Need(count=3), Need(count=2, min_sm=90)])
+        need = chance.choice([GpuRequest(), GpuRequest(count=2), GpuRequest(count=3), GpuRequest(count=2, min_sm=90)])
         with lease(visible, need) as leased:
             assert len(leased) == need.count
             for gpu in leased:
@@ -72,19 +72,19 @@ def book_at_random(seed, folder):
 def test_rival_processes_neither_double_book_nor_deadlock(tmp_path):
     with multiprocessing.get_context("fork").Pool(6) as pool:
         pool.starmap_async(book_at_random, [(seed, tmp_path) for seed in range(6)]).get(timeout=300)
-    assert free(Need(count=3))
+    assert free(GpuRequest(count=3))
 
 
 def test_a_lease_ends_with_its_holder():
     def hold_and_die():
-        with lease(gpus.visible(), Need(count=3)):
+        with lease(gpus.visible(), GpuRequest(count=3)):
             os.kill(os.getpid(), signal.SIGKILL)
 
     holder = multiprocessing.get_context("fork").Process(target=hold_and_die)
     holder.start()
     holder.join()
     assert holder.exitcode == -signal.SIGKILL
-    assert free(Need(count=3))
+    assert free(GpuRequest(count=3))
 
 
 def test_a_case_sees_what_it_leased_and_skips_for_what_is_lacking(project, monkeypatch):

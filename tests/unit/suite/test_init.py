@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from moeval.cli.init import init
-from moeval.errors import BadInput
-from moeval.yamlfile import read_yaml
+from moeval.util.errors import BadInput
+from moeval.util.yamlfile import read_yaml
 
 
 def contents(folder):

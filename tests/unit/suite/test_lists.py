@@ -1,8 +1,8 @@
 import pytest
 
-from moeval.errors import BadInput
-from moeval.report.nights import find_nights
+from moeval.store.results import find_nights
 from moeval.suite import gpus, lists
+from moeval.util.errors import BadInput
 
 IT = "test_model.py::TestModel::test_it"
 

@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 
 from moeval import LmEval, Server, Stack, Transformers
-from moeval.report.nights import find_nights
-from moeval.suite import stamps
+from moeval.store.results import find_nights
+from moeval.suite import cache_keys
 
 
 def test_after_a_kill_only_unfinished_cases_run_again(project):
@@ -79,9 +79,9 @@ def test_errors_custom_engines_and_a_second_call_are_run_again(project):
 
 
 def test_of_the_built_in_engines_only_those_that_load_the_checkpoint_are_reused():
-    earlier = [SimpleNamespace(stamp={})]
+    earlier = [SimpleNamespace(cache_key={})]
     engines = [Stack(), Transformers(), Server(), LmEval()]
-    reused = [engine.name for engine in engines if stamps.reusable(SimpleNamespace(engine=engine), {}, earlier)]
+    reused = [engine.name for engine in engines if cache_keys.reusable(SimpleNamespace(engine=engine), {}, earlier)]
     assert reused == ["stack", "transformers"]
 
 
@@ -94,20 +94,20 @@ def test_neither_a_second_try_nor_resuming_it_hides_a_regression(project):
 
 def test_the_order_of_the_import_path_counts_as_code(tmp_path):
     first, second = str(tmp_path / "first"), str(tmp_path / "second")
-    assert stamps._code((first, second)) != stamps._code((second, first))
+    assert cache_keys._code((first, second)) != cache_keys._code((second, first))
 
 
 def test_a_kernels_table_counts_as_code_and_a_tools_output_does_not(tmp_path):
-    def stamp():
-        return stamps._code.__wrapped__((str(tmp_path),))
+    def cache_key():
+        return cache_keys._code.__wrapped__((str(tmp_path),))
 
     (tmp_path / "kernels").mkdir()
-    with mock.patch.object(stamps, "_editable_installs", list):
-        before = stamp()
+    with mock.patch.object(cache_keys, "_editable_installs", list):
+        before = cache_key()
         (tmp_path / "output.json").touch()
-        assert stamp() == before
+        assert cache_key() == before
         (tmp_path / "kernels" / "tiles.json").touch()
-        assert stamp() != before
+        assert cache_key() != before
 
 
 def test_a_night_that_stops_early_says_how_to_go_on(project):

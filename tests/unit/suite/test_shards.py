@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from moeval.report.nights import find_nights
+from moeval.store.results import find_nights
 from moeval.suite import shards
 
 
@@ -24,8 +24,8 @@ def test_shards_follow_past_durations_and_merge_into_one_night(project):
     project.run("--moeval-out=results")
     [manifest] = (project.path / "results").glob("*/*/session.json")
     past = json.loads(manifest.read_text())
-    for case, brief in past["briefs"].items():
-        brief["seconds"] = 600 if case.endswith("[c]") else 10
+    for case, summary in past["briefs"].items():
+        summary["seconds"] = 600 if case.endswith("[c]") else 10
     manifest.write_text(json.dumps(past))
 
     project.run("--moeval-out=results", "--moeval-night=tonight", "--moeval-shard=1/2")

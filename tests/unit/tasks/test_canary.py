@@ -15,7 +15,7 @@ def contents(folder):
 
 
 def test_the_package_ships_the_repositorys_references():
-    assert contents(canary.REFERENCES) == contents(REFERENCES) != {}, "run `make canary-references`"
+    assert contents(canary.REFERENCES) == contents(REFERENCES) != {}
 
 
 def test_the_checkpoint_is_under_8_mb():

@@ -7,12 +7,12 @@ import pytest
 from pyarrow import parquet
 
 from moeval import GSM8K, Reply, Task
-from moeval.errors import BadInput
-from moeval.models import Checkpoint, Model
+from moeval.engines.checkpoint import Checkpoint, Model
 from moeval.tasks import data
 from moeval.tasks.encoding import Encoder
 from moeval.tasks.loaded import LoadedTask
 from moeval.tasks.scoring import score_item
+from moeval.util.errors import BadInput
 
 CSV = '"Which, of\nthese?",None,1,NaN,é,B\n' * 5
 CHOICES = [{"question": "Which, of\nthese?", "choices": ["None", "1", "NaN", "é"], "answer": 1}] * 5

@@ -2,10 +2,11 @@ from pathlib import Path
 
 import pytest
 
-from moeval import Stack, Task, gate, settings
-from moeval.case import Case
-from moeval.models import Model
-from moeval.references.store import Store
+from moeval import Stack, Task, gate
+from moeval.engines.checkpoint import Model
+from moeval.gate.case import Case
+from moeval.store.references import Store
+from moeval.util import settings
 from unit.tasks.test_data import authors_layout
 
 ROOT = Path(__file__).parents[3]

@@ -3,11 +3,11 @@
 import pytest
 
 from moeval import GSM8K, Stack, Task, gate
-from moeval.case import Case
-from moeval.errors import BadInput
-from moeval.models import Model
-from moeval.references.store import Store
-from moeval.report.progress import silent
+from moeval.engines.checkpoint import Model
+from moeval.gate.case import Case
+from moeval.store.references import Store
+from moeval.util.errors import BadInput
+from moeval.util.progress import silent
 from unit.tasks.test_data import authors_layout
 
 

@@ -4,17 +4,17 @@ from statistics import fmean
 
 import numpy as np
 
-from moeval.precision import Precision
-from moeval.references.evidence import Evidence, Probe, Probes, Reference, to_columns
-from moeval.references.rows import Row
-from moeval.runs import PATHS, EngineReport, Item, Provenance, Reading, Run, TaskRun
-from moeval.tasks.spec import Protocol
+from moeval.formats.evidence import Evidence, Probe, Probes, Reference, to_columns
+from moeval.formats.precision import Precision
+from moeval.formats.row import Row
+from moeval.formats.run import PHASES, EngineReport, Item, Provenance, Run, TaskRun, TokenLogprobs
+from moeval.formats.task import TaskProtocol
 
-PROTOCOL = Protocol(num_fewshot=5)
+PROTOCOL = TaskProtocol(num_fewshot=5)
 ENGINE = EngineReport(name="transformers", device="cpu")
 PROVENANCE = Provenance(date="2026-01-01T00:00:00+00:00", commit=None, weights="0123", versions={})
 ORIGIN = {"format": 1, "source": "transformers", "protocol": {"num_fewshot": 5}}
-HEALTHY, LOGPROB, PICK, RIVAL, FAR_RIVAL = 0.01, -0.5, 7, 8, 9
+HEALTHY, LOGPROB, CHOSEN, ALTERNATIVE, FAR_ALTERNATIVE = 0.01, -0.5, 7, 8, 9
 
 
 def items(scores, leaf="task"):
@@ -31,9 +31,9 @@ def items(scores, leaf="task"):
     ]
 
 
-def task_run(chosen, readings=(), chance=0.0):
+def task_run(chosen, token_logprobs=(), chance=0.0):
     score = 100 * fmean(item.score for item in chosen) if chosen else None
-    return TaskRun(protocol=PROTOCOL, score=score, items=chosen, readings=list(readings), chance=chance)
+    return TaskRun(protocol=PROTOCOL, score=score, items=chosen, token_logprobs=list(token_logprobs), chance=chance)
 
 
 def run(**tasks):
@@ -43,22 +43,22 @@ def run(**tasks):
 
 def probes(count=32, length=64, healthy=HEALTHY, p99=0.1):
     columns = {
-        "tokens": [PICK] * length,
+        "tokens": [CHOSEN] * length,
         "logprobs": [LOGPROB] * length,
-        "rivals": [[RIVAL, FAR_RIVAL]] * length,
-        "rival_gaps": [[0.1, 9.0]] * length,
+        "alternatives": [[ALTERNATIVE, FAR_ALTERNATIVE]] * length,
+        "alternative_gaps": [[0.1, 9.0]] * length,
     }
-    made = [Probe(id=f"task/{row}", digest=f"{row:08x}", healthy=healthy, **columns) for row in range(count)]
-    return Probes(dtype="float32", asked_for=count, healthy_from=[], healthy_p99=p99, coverage=None, probes=made)
+    made = [Probe(id=f"task/{row}", digest=f"{row:08x}", floor_logprob=healthy, **columns) for row in range(count)]
+    return Probes(dtype="float32", asked_for=count, floor_from=[], floor_p99=p99, coverage=None, probes=made)
 
 
-def readings(changes, paths=PATHS, picks=None):
+def token_logprobs(changes, phases=PHASES, chosen=None):
     """`changes` is [probe, token]: how far each log-probability fell."""
-    picks = np.full(np.shape(changes), PICK) if picks is None else picks
+    chosen = np.full(np.shape(changes), CHOSEN) if chosen is None else chosen
     return [
-        Reading(id=f"task/{row}", path=path, logprobs=(LOGPROB - change).tolist(), picks=picks[row].tolist())
+        TokenLogprobs(id=f"task/{row}", phase=phase, logprobs=(LOGPROB - change).tolist(), chosen=chosen[row].tolist())
         for row, change in enumerate(changes)
-        for path in paths
+        for phase in phases
     ]
 
 

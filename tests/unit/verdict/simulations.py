@@ -5,11 +5,11 @@ import functools
 import numpy as np
 from scipy import stats
 
-from moeval.references.rows import Row
+from moeval.formats.row import Row
 from moeval.verdict import paired
-from moeval.verdict.drift import check_drift
+from moeval.verdict.drift_rules import check_drift
 from moeval.verdict.score import check_score
-from unit.verdict.builders import moved, probes, readings
+from unit.verdict.builders import moved, probes, token_logprobs
 
 ROW = Row(accuracy=50)
 
@@ -66,14 +66,16 @@ def drift_alarms(ratio, spread, trials, alike=1):
     alarms = 0
     for _ in range(trials):
         ratios = rng.lognormal(np.log(ratio), spread, 32 // alike).repeat(alike)
-        alarms += check_drift(stored, readings(moved(length=1) * ratios[:, None], ["decode"]), "decode", 1.5).failed
+        alarms += check_drift(
+            stored, token_logprobs(moved(length=1) * ratios[:, None], ["decode"]), "decode", 1.5
+        ).failed
     return alarms / trials
 
 
 def stated_ratio(spread):
     """The smallest ratio that is stated for a run whose probes spread by exactly `spread`."""
     ratios = np.exp(spread * stats.zscore(np.arange(32), ddof=1))
-    changes = readings(moved(length=1) * ratios[:, None], ["decode"])
+    changes = token_logprobs(moved(length=1) * ratios[:, None], ["decode"])
     return check_drift(probes(length=1), changes, "decode", 1.5).smallest_ratio
 
 

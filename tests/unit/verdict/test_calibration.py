@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from moeval.verdict import bound, drift, paired
+from moeval.verdict import bound, paired
+from moeval.verdict import drift_rules as drift
 from unit.verdict import simulations as simulate
 
 COUNT, TRIALS, THETA = 1319, 200_000, 4.841129

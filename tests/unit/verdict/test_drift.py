@@ -5,16 +5,16 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy import stats
 
-from moeval.references.evidence import Distances
-from moeval.runs import UNKNOWN
-from moeval.verdict.drift import CONFIDENCE, check_drift
-from unit.verdict.builders import FAR_RIVAL, HEALTHY, LOGPROB, PICK, RIVAL, moved, probes, readings
+from moeval.formats.evidence import NoiseFloor
+from moeval.formats.run import UNKNOWN
+from moeval.verdict.drift_rules import CONFIDENCE, check_drift
+from unit.verdict.builders import ALTERNATIVE, CHOSEN, FAR_ALTERNATIVE, HEALTHY, LOGPROB, moved, probes, token_logprobs
 
 STORED, SHORT = probes(), probes(length=1)
 
 
 def check(changes, stored=STORED, multiple=1.5, **how):
-    return check_drift(stored, readings(changes, ["decode"], **how), "decode", multiple)
+    return check_drift(stored, token_logprobs(changes, ["decode"], **how), "decode", multiple)
 
 
 def test_the_bound_is_close_to_scipys_t_bound_on_normal_log_ratios():
@@ -76,7 +76,7 @@ def test_a_few_probes_that_are_wrong_throughout_fail_by_the_tail_rule(count):
 
 
 def test_probes_that_are_noisy_when_healthy_are_not_ruined_by_that_noise():
-    noisy = [p.model_copy(update={"healthy": p.healthy * 30}) for p in STORED.probes[:2]]
+    noisy = [p.model_copy(update={"floor_logprob": p.floor_logprob * 30}) for p in STORED.probes[:2]]
     changes = moved()
     changes[:2] *= 30
     assert not check(changes, STORED.model_copy(update={"probes": noisy + STORED.probes[2:]})).tail_probes
@@ -89,35 +89,39 @@ def test_one_token_far_past_the_tail_limit_fails_alone(size, failed):
     assert check(changes, probes(p99=0.001)).failed is failed
 
 
-@pytest.mark.parametrize(("pick", "failed"), [(RIVAL, False), (UNKNOWN, False), (FAR_RIVAL, True), (12345, True)])
-def test_a_pick_that_the_reference_rejects_is_drift_even_with_right_values(pick, failed):
-    picks = np.full((32, 64), PICK)
-    picks[:2, 10] = pick
-    assert check(moved(), picks=picks).failed is failed
+@pytest.mark.parametrize(
+    ("pick", "failed"), [(ALTERNATIVE, False), (UNKNOWN, False), (FAR_ALTERNATIVE, True), (12345, True)]
+)
+def test_a_pick_that_the_reference_rejects_is_drift_even_with_right_values(chosen_token, failed):
+    chosen = np.full((32, 64), CHOSEN)
+    chosen[:2, 10] = chosen_token
+    assert check(moved(), chosen=chosen).failed is failed
 
 
 @pytest.mark.parametrize(("probability", "failed"), [(0.6, False), (0.99, True)])
 def test_without_alternatives_a_pick_is_rejected_by_the_probability_that_the_token_leaves(probability, failed):
-    bare = {"rivals": [], "rival_gaps": [], "logprobs": [np.log(probability)] * 64}
+    bare = {"alternatives": [], "alternative_gaps": [], "logprobs": [np.log(probability)] * 64}
     stored = STORED.model_copy(update={"probes": [probe.model_copy(update=bare) for probe in STORED.probes]})
-    picks = np.full((32, 64), PICK)
-    picks[:2, 10] = 12345
-    assert check(np.full((32, 64), LOGPROB - np.log(probability)), stored, picks=picks).failed is failed
+    chosen = np.full((32, 64), CHOSEN)
+    chosen[:2, 10] = 12345
+    assert check(np.full((32, 64), LOGPROB - np.log(probability)), stored, chosen=chosen).failed is failed
 
 
 def test_unread_tokens_neither_count_as_change_nor_dilute_it():
     changes = moved(1.6)
     changes[:, :16] = -0.5
-    partial = [reading.model_copy(update={"unread": list(range(16))}) for reading in readings(changes, ["decode"])]
+    partial = [scored.model_copy(update={"missing": list(range(16))}) for scored in token_logprobs(changes, ["decode"])]
     finding = check_drift(STORED, partial, "decode", 1.5)
-    assert (finding.ratio, finding.unread) == (pytest.approx(1.6), 32 * 16)
+    assert (finding.ratio, finding.missing) == (pytest.approx(1.6), 32 * 16)
 
 
 @pytest.mark.parametrize(("doubt", "failed"), [(0.0021, False), (0.004, True)])
 def test_a_shrinking_lead_shows_in_log_odds_while_the_log_probability_barely_moves(doubt, failed):
     sure = np.log1p(-0.002)
     stored = STORED.model_copy(
-        update={"probes": [p.model_copy(update={"logprobs": [sure] * 64, "healthy_odds": 0.05}) for p in STORED.probes]}
+        update={
+            "probes": [p.model_copy(update={"logprobs": [sure] * 64, "floor_log_odds": 0.05}) for p in STORED.probes]
+        }
     )
     finding = check(np.full((32, 64), LOGPROB - np.log1p(-doubt)), stored)
     assert (finding.failed, finding.scale) == (failed, "log-odds")
@@ -128,9 +132,11 @@ def test_a_shrinking_lead_shows_in_log_odds_while_the_log_probability_barely_mov
 def test_the_distance_for_unrounded_logits_applies_only_where_the_row_has_it_and_the_engine_kept_them(
     measured, claimed
 ):
-    finer = Distances(healthy=HEALTHY / 4, healthy_odds=1) if measured else None
-    stored = STORED.model_copy(update={"probes": [p.model_copy(update={"unrounded": finer}) for p in STORED.probes]})
-    read = [reading.model_copy(update={"unrounded": claimed}) for reading in readings(moved(0.5), ["decode"])]
+    finer = NoiseFloor(floor_logprob=HEALTHY / 4, floor_log_odds=1) if measured else None
+    stored = STORED.model_copy(
+        update={"probes": [p.model_copy(update={"float32_floor": finer}) for p in STORED.probes]}
+    )
+    read = [scored.model_copy(update={"float32_logits": claimed}) for scored in token_logprobs(moved(0.5), ["decode"])]
     finding = check_drift(stored, read, "decode", 1.5)
     assert (finding.failed, finding.ratio) == (
         (True, pytest.approx(2)) if measured and claimed else (False, pytest.approx(0.5))
@@ -138,7 +144,7 @@ def test_the_distance_for_unrounded_logits_applies_only_where_the_row_has_it_and
 
 
 def test_a_scale_that_lies_under_its_floor_is_not_the_one_reported():
-    small = {"healthy": 0.001, "healthy_odds": 0.002}
+    small = {"floor_logprob": 0.001, "floor_log_odds": 0.002}
     stored = STORED.model_copy(update={"probes": [probe.model_copy(update=small) for probe in STORED.probes]})
     finding = check(np.full((32, 64), 0.0005), stored)
     assert (finding.scale, finding.ratio) == ("log-probability", pytest.approx(0.5))

@@ -7,18 +7,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moeval.errors import BadInput
-from moeval.precision import Precision
-from moeval.runs import TaskRun
-from moeval.schema import parse
+from moeval.formats.precision import Precision
+from moeval.formats.result import EXIT_STATUS, Outcome, Result
+from moeval.formats.run import TaskRun
+from moeval.util.errors import BadInput
+from moeval.util.schema import parse
 from moeval.verdict.comparable import incomparable
-from moeval.verdict.judge import judge, worst
-from moeval.verdict.results import Outcome, Result
-from unit.verdict.builders import bare, evidence, items, moved, probes, readings, recorded, right, task_run
+from moeval.verdict.judge import judge
+from unit.verdict.builders import bare, evidence, items, moved, probes, recorded, right, task_run, token_logprobs
 
 SCORES = right(160, 200)
 FULL = recorded(SCORES, probes())
-HEALTHY = readings(moved())
+HEALTHY = token_logprobs(moved())
 NO_TOP_K = "top-k alternatives were not compared in prefill and decode: a refresh would add them to the row"
 
 
@@ -32,14 +32,22 @@ def test_a_healthy_run_passes_every_check():
     ("run", "reference", "failing"),
     [
         (task_run(items(right(148, 200)), HEALTHY), FULL, "paired"),
-        (task_run(items(SCORES), readings(moved(2), ["prefill"]) + readings(moved(), ["decode"])), FULL, "prefill"),
-        (task_run(items(SCORES), readings(moved(), ["prefill"]) + readings(moved(2), ["decode"])), FULL, "decode"),
+        (
+            task_run(items(SCORES), token_logprobs(moved(2), ["prefill"]) + token_logprobs(moved(), ["decode"])),
+            FULL,
+            "prefill",
+        ),
+        (
+            task_run(items(SCORES), token_logprobs(moved(), ["prefill"]) + token_logprobs(moved(2), ["decode"])),
+            FULL,
+            "decode",
+        ),
         (task_run(items(right(143, 200))), bare(80), "score"),
     ],
 )
 def test_any_one_check_fails_the_task(run, reference, failing):
     result = judge(run, reference)
-    findings = {"score": result.score, "paired": result.paired} | {finding.path: finding for finding in result.drift}
+    findings = {"score": result.score, "paired": result.paired} | {finding.phase: finding for finding in result.drift}
     assert result.outcome is Outcome.REGRESSION
     assert [name for name, finding in findings.items() if finding and finding.failed] == [failing]
 
@@ -49,9 +57,9 @@ def test_any_one_check_fails_the_task(run, reference, failing):
     [
         [],
         HEALTHY[:-1],
-        readings(moved(length=1)),  # numpy would broadcast it over the probe
-        [reading.model_copy(update={"unread": list(range(17))}) for reading in HEALTHY],
-        [HEALTHY[0].model_copy(update={"unread": list(range(64))}), *HEALTHY[1:]],
+        token_logprobs(moved(length=1)),  # numpy would broadcast it over the probe
+        [scored.model_copy(update={"missing": list(range(17))}) for scored in HEALTHY],
+        [HEALTHY[0].model_copy(update={"missing": list(range(64))}), *HEALTHY[1:]],
     ],
 )
 def test_missing_readings_are_an_error_unless_drift_is_left_out(incomplete):
@@ -63,8 +71,8 @@ def test_missing_readings_are_an_error_unless_drift_is_left_out(incomplete):
 def test_what_a_pass_did_not_cover_is_said():
     one_ruined = moved()
     one_ruined[4] = 2
-    result = judge(task_run(items(SCORES), readings(one_ruined, ["decode"])), FULL)
-    assert ["not checked in prefill" in result.notes[1], "task/4 is ruined" in result.notes[2]] == [True, True]
+    result = judge(task_run(items(SCORES), token_logprobs(one_ruined, ["decode"])), FULL)
+    assert ["not checked in prefill" in result.notes[1], "task/4 is an outlier" in result.notes[2]] == [True, True]
 
 
 @pytest.mark.parametrize(
@@ -84,7 +92,7 @@ def test_when_nothing_could_fail_it_is_only_measured(run, reference, checks):
 
 def test_drift_judges_a_model_at_chance():
     reference = recorded(right(50, 200), probes())
-    runs = (task_run(items(right(50, 200)), readings(moved(ratio)), chance=25) for ratio in (1, 2))
+    runs = (task_run(items(right(50, 200)), token_logprobs(moved(ratio)), chance=25) for ratio in (1, 2))
     assert [judge(run, reference).outcome for run in runs] == [Outcome.PASS, Outcome.REGRESSION]
 
 
@@ -123,12 +131,19 @@ def test_a_row_without_gold_digests_still_notices_an_answer_that_is_marked_other
     assert [judge(task_run(run, HEALTHY), reference).outcome for run in runs] == [Outcome.PASS, Outcome.NOT_COMPARABLE]
 
 
+@pytest.mark.parametrize(("gained", "outcome"), [(5, Outcome.PASS), (40, Outcome.NOT_COMPARABLE)])
+def test_a_row_without_gold_digests_says_so_and_takes_no_windfall_for_a_pass(gained, outcome):
+    marked = [item.model_copy(update={"gold_hash": "abcdef"}) for item in items(right(160 + gained, 200))]
+    result = judge(task_run(marked, HEALTHY), FULL)
+    assert (result.outcome, "no digests of its gold answers" in result.notes[0]) == (outcome, True)
+
+
 @pytest.mark.parametrize("failing_among_items", [False, True])
 def test_probes_fail_if_they_fail_alone_or_among_the_items(failing_among_items):
     both = [
-        reading.model_copy(update={"among_items": among})
+        scored.model_copy(update={"among_items": among})
         for among in (False, True)
-        for reading in readings(moved(2 if among == failing_among_items else 1))
+        for scored in token_logprobs(moved(2 if among == failing_among_items else 1))
     ]
     result = judge(task_run(items(SCORES), both), FULL)
     assert [(finding.failed, finding.among_items) for finding in result.drift] == [(True, failing_among_items)] * 2
@@ -169,10 +184,10 @@ def test_a_run_that_contradicts_itself_is_refused(change, message):
 def test_a_case_takes_its_worst_task_and_only_no_reference_mode_excuses_measured():
     def status(*outcomes, no_reference=False):
         fields = {"model": "m", "precision": Precision(), "engine": None, "tasks": {}}
-        return Result(outcome=worst(outcomes), no_reference=no_reference, **fields).exit_status
+        return Result(outcome=Outcome.worst(outcomes), no_reference=no_reference, **fields).exit_status
 
-    assert [status(Outcome.PASS, outcome) for outcome in Outcome] == [0, 2, 2, 1, 3]
-    assert [status(Outcome.PASS, outcome, no_reference=True) for outcome in Outcome] == [0, 0, 2, 1, 3]
+    assert [status(Outcome.PASS, outcome) for outcome in EXIT_STATUS] == [0, 2, 2, 1, 3]
+    assert [status(Outcome.PASS, outcome, no_reference=True) for outcome in EXIT_STATUS] == [0, 0, 2, 1, 3]
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=40)
@@ -181,6 +196,6 @@ def test_a_verdict_does_not_depend_on_order(pairs, seed):
     rng = np.random.default_rng(seed)
     old, new = zip(*pairs, strict=True)
     reference = recorded(old, probes(4, 8))
-    ordered = items(new), readings(rng.exponential(0.03, (4, 8)))
+    ordered = items(new), token_logprobs(rng.exponential(0.03, (4, 8)))
     shuffled = [[column[index] for index in rng.permutation(len(column))] for column in ordered]
     assert judge(task_run(*shuffled), reference) == judge(task_run(*ordered), reference)

@@ -1,7 +1,7 @@
 import pytest
 from scipy import stats
 
-from moeval.references.rows import Row
+from moeval.formats.row import Row
 from moeval.verdict.score import check_score, wilson_interval
 
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from moeval.engines.protocol import Generate
 from moeval.engines.server.dialects.protocol import Completion, Dialect, Query
-from moeval.engines.server.transport import Refused, Transport
-from moeval.errors import EngineError
+from moeval.engines.server.transport import RequestRejected, Transport
+from moeval.formats.requests import Generate
+from moeval.util.errors import EngineError
 
 _FEW_STOPS = 4  # OpenAI's limit, and vLLM's
 
@@ -47,7 +47,7 @@ class Client:
         query = Query(request.prompt, request.max_tokens, request.stop[: self.most_stops])
         try:
             completion = await self.complete(query)
-        except Refused:
+        except RequestRejected:
             if len(query.stop) <= _FEW_STOPS:
                 raise
             query = replace(query, stop=query.stop[:_FEW_STOPS])

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from moeval.errors import BadInput
-from moeval.precision import Precision
+from moeval.formats.precision import Precision
+from moeval.util.errors import BadInput
 
 KEY_VARIABLE = "MOEVAL_API_KEY"
 PORT = "{port}"

@@ -3,15 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
+from moeval.engines.checkpoint import Checkpoint
 from moeval.engines.server.client import Client
 from moeval.engines.server.config import ServerConfig
 from moeval.engines.server.dialects import DIALECTS
 from moeval.engines.server.dialects.protocol import Completion, Query, Target
 from moeval.engines.server.names import Names
-from moeval.engines.server.transport import Failed, Refused, Transport
+from moeval.engines.server.transport import Failed, RequestRejected, Transport
 from moeval.engines.server.wire import Body, Wire, read_body
-from moeval.errors import BadInput, EngineError, suggestion
-from moeval.models import Checkpoint
+from moeval.util.errors import BadInput, EngineError, suggestion
 
 
 class _Served(Wire):
@@ -36,7 +36,7 @@ async def discover(transport: Transport, config: ServerConfig, checkpoint: Check
         except EngineError as error:
             if not last:
                 declined[dialect.path] = str(error)  # as behind a gateway that passes only /v1
-            elif isinstance(error, Refused):
+            elif isinstance(error, RequestRejected):
                 raise EngineError(f"the server does not complete a prompt of token ids: {error}") from None
             else:
                 raise
@@ -60,9 +60,9 @@ class _Trials:
         for _ in range(self.rounds):
             try:
                 reply = await self.client.complete(replace(self.plain, **changes), retry_failures=False)
-            except (Refused, Failed) as error:
+            except (RequestRejected, Failed) as error:
                 self.client.declined[feature] = str(error)
-                if isinstance(error, Refused):
+                if isinstance(error, RequestRejected):
                     return None
                 await self.client.complete(self.plain)
             else:

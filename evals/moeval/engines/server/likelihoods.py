@@ -4,24 +4,24 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from moeval.engines.protocol import Generate, Reply, Score
 from moeval.engines.server.client import Client
 from moeval.engines.server.dialects.protocol import Completion, Query
-from moeval.engines.server.steps import Step
-from moeval.errors import EngineError
-from moeval.runs import UNKNOWN
+from moeval.engines.server.steps import Position
+from moeval.formats.requests import Generate, Reply, Score
+from moeval.formats.run import UNKNOWN
+from moeval.util.errors import EngineError
 
 _WINDOW = 32  # tokens asked for at once; those after a difference are wasted
 _CLEAR_LEAD = 1.0  # nats; rounding does not give a wrong token such a lead over all others together
 _FLAT = math.log(0.05)  # few positions have no likelier token
 _LEAST_REMAINDER = 1e-6  # of probability, below which float32 cannot tell
-_NOTHING = Step((), None)
+_NOTHING = Position((), None)
 
 
 class _Read(NamedTuple):
     pick: int = UNKNOWN
     logprob: float | None = None
-    step: Step = _NOTHING
+    step: Position = _NOTHING
 
 
 async def by_echo(client: Client, request: Score) -> Reply:
@@ -109,7 +109,7 @@ def _through_the_difference(client: Client, completion: Completion, expected: Se
     return [*read, _Read(completion.trimmed_end if whole and completion.trimmed_end is not None else UNKNOWN)]
 
 
-def _passed_over(client: Client, step: Step, token: int) -> float | None:
+def _passed_over(client: Client, step: Position, token: int) -> float | None:
     """The value of a token that the server did not pick; if it is not listed, the most that it can be."""
     if entry := step.find(token):
         return entry.logprob if entry.certain else None
@@ -132,7 +132,7 @@ def _reply(read: Sequence[_Read], top: int = 0) -> Reply:
     )
 
 
-def _generated(completion: Completion) -> Sequence[Step]:
+def _generated(completion: Completion) -> Sequence[Position]:
     steps, count = completion.steps, completion.completion_tokens
     if not count and completion.trimmed_end is None:
         raise EngineError("the server generated no token, and so listed no log-probabilities")

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from moeval.engines.server.steps import Entry, Step
+from moeval.engines.server.steps import Entry, Position
 
 Name = int | str  # a token as a server names it: by id, or by its text
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
@@ -21,11 +21,11 @@ class Names:
 
     def generated(
         self, name: Name, logprob: float | None, top: Mapping[Any, float], asked: int, token: int | None = None
-    ) -> Step:
+    ) -> Position:
         """`top` is the list in the server's order, `asked` its full length, and `token` the id if that is given."""
         own = self.ids(name) if token is None else (token,)
         if logprob is None:
-            return Step(own, None)
+            return Position(own, None)
         top = self._without_appended(name, top, asked) if len(top) > 1 else top
         entries = {listed: Entry(self.ids(listed), value, value) for listed, value in top.items()}
         namesake = []
@@ -38,7 +38,7 @@ class Names:
         merged = len(top) < asked
         return _step(own, logprob, (_bounded_by_order(placed, logprob) if merged else placed) + namesake, top)
 
-    def echoed(self, name: Name, logprob: float | None, top: Mapping[Any, float], asked: int, sent: int) -> Step:
+    def echoed(self, name: Name, logprob: float | None, top: Mapping[Any, float], asked: int, sent: int) -> Position:
         own = self.ids(name)
         top = self._without_appended(name, top, asked)
         entries, ceiling = [], 0.0
@@ -90,9 +90,9 @@ class Names:
         return dict(found)
 
 
-def _step(own: tuple[int, ...], logprob: float | None, entries: list[Entry], top: Mapping[Any, float]) -> Step:
+def _step(own: tuple[int, ...], logprob: float | None, entries: list[Entry], top: Mapping[Any, float]) -> Position:
     ranked = sorted(entries, key=lambda entry: -entry.logprob)
-    return Step(own, logprob, tuple(ranked), min(top.values(), default=None))
+    return Position(own, logprob, tuple(ranked), min(top.values(), default=None))
 
 
 def _bounded_by_order(entries: list[Entry], highest: float) -> list[Entry]:

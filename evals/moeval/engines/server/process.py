@@ -16,7 +16,7 @@ from typing import IO
 import httpx
 
 from moeval.engines.server.config import PORT, redact
-from moeval.errors import BadInput, EngineError
+from moeval.util.errors import BadInput, EngineError
 
 _HOST = "127.0.0.1"
 _GRACE_SECONDS = 10

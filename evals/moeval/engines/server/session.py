@@ -6,21 +6,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
-from moeval.engines.protocol import Advance, Generate, Reply, Request, Score, share_forward_passes
+from moeval.engines.checkpoint import Checkpoint
+from moeval.engines.protocol import BuiltInSession
 from moeval.engines.server import likelihoods
 from moeval.engines.server.client import Client
 from moeval.engines.server.config import ServerConfig
 from moeval.engines.server.discovery import discover
 from moeval.engines.server.process import serve
 from moeval.engines.server.transport import Transport
-from moeval.errors import EngineError
-from moeval.models import Checkpoint
-from moeval.runs import EngineReport, Path
+from moeval.formats.capabilities import Capabilities
+from moeval.formats.requests import Advance, Generate, Reply, Request, Score, share_forward_passes
+from moeval.formats.run import EngineReport, Phase
+from moeval.util.errors import EngineError
 
 _SCORE_PROMPTS = ("vllm", "sglang")  # so one of these that does not has lost the ability
 
 
-class ServerSession:
+class ServerSession(BuiltInSession):
     max_length = sys.maxsize  # the server refuses a longer prompt itself, and its count of tokens is checked
 
     def __init__(self, runner: asyncio.Runner, client: Client, requested: dict[str, Any], log: str | None) -> None:
@@ -30,8 +32,8 @@ class ServerSession:
         self.log = log
         self.config = client.transport.config
         expected = client.dialect.target.owner in _SCORE_PROMPTS if self.config.echo is None else self.config.echo
-        offered: dict[Path, bool] = {"prefill": expected or bool(client.scoring), "decode": True}
-        self.drift_paths = tuple(path for path in offered if offered[path] and client.top_logprobs)
+        offered: dict[Phase, bool] = {"prefill": expected or bool(client.scoring), "decode": True}
+        self.capabilities = Capabilities(tuple(phase for phase in offered if offered[phase] and client.top_logprobs))
 
     def report(self) -> EngineReport:
         client = self.client
@@ -97,7 +99,7 @@ class ServerSession:
             )
         if not isinstance(request, Score) or request.decode or self.client.scoring:
             return
-        if request.probe and "prefill" in self.drift_paths:
+        if request.probe and "prefill" in self.capabilities.phases:
             answer = self.client.declined[self.client.dialect.scorings[0]]
             raise EngineError(
                 f"this server should score prompts, which drift in prefill needs, and does not: {answer}; "

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from moeval.runs import UNKNOWN
+from moeval.formats.run import UNKNOWN
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Step:
+class Position:
     tokens: tuple[int, ...]  # the generated or echoed token, or all that it may be
     logprob: float | None
     listed: tuple[Entry, ...] = ()  # likeliest first

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
-from moeval.engines.server.transport import Refused, excerpt
-from moeval.errors import EngineError
+from moeval.engines.server.transport import RequestRejected, excerpt
+from moeval.util.errors import EngineError
 
 _MESSAGE_KEYS = ("error", "message", "detail")
 _OBJECT = TypeAdapter(dict[str, Any])
@@ -40,5 +40,5 @@ def read_body(schema: type[B], content: bytes) -> B:
     return body
 
 
-def reported(message: Any) -> Refused:
-    return Refused(f"the server answered 200 with an error: {excerpt(str(message))}")
+def reported(message: Any) -> RequestRejected:
+    return RequestRejected(f"the server answered 200 with an error: {excerpt(str(message))}")

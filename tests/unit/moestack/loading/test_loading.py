@@ -10,9 +10,10 @@ from moestack import memory
 from moestack.errors import CannotRun, InvalidConfig
 from moestack.layers.moe import FusedMoE
 from moestack.quant.fp8 import quantize
-from moeval.engines.protocol import Score
-from moeval.engines.specs import Stack, Transformers
-from moeval.models import Checkpoint, Model
+from moeval.engines.checkpoint import Checkpoint, Model
+from moeval.engines.stack.spec import Stack
+from moeval.engines.transformers.spec import Transformers
+from moeval.formats.requests import Score
 
 FP8 = {"quant_algo": "FP8_BLOCK_SCALES"}
 RAGGED = {"hidden_size": 144, "moe_intermediate_size": 160}  # neither is a multiple of 128

@@ -8,8 +8,8 @@ import tiny_models as tiny
 from moestack import memory
 from moestack.runtime.model_runner import ModelRunner
 from moeval import Score, Stack
-from moeval.errors import EngineError, Unavailable
-from moeval.models import Checkpoint, Model
+from moeval.engines.checkpoint import Checkpoint, Model
+from moeval.util.errors import EngineError, Unavailable
 
 
 def failure(**settings):

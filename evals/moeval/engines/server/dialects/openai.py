@@ -6,8 +6,8 @@ from pydantic import Field, NonNegativeInt, model_validator
 
 from moeval.engines.server.dialects.protocol import Completion, Dialect, Query, Target, Trial
 from moeval.engines.server.names import Name, Names
-from moeval.engines.server.steps import Step
-from moeval.engines.server.transport import Refused
+from moeval.engines.server.steps import Position
+from moeval.engines.server.transport import RequestRejected
 from moeval.engines.server.wire import Body, Wire, read_body
 
 # A field that is left out takes the server's default, which may come from the checkpoint's generation_config.json.
@@ -130,12 +130,12 @@ class OpenAI(Dialect):
             gave_ids=choice.token_ids is not None,
         )
 
-    def _generated(self, choice: _Choice, query: Query) -> list[Step]:
+    def _generated(self, choice: _Choice, query: Query) -> list[Position]:
         rows = choice.logprobs.rows() if choice.logprobs and query.listed else []
         ids = choice.token_ids if choice.token_ids and len(choice.token_ids) == len(rows) else [None] * len(rows)
         return [self.names.generated(*row, query.listed, token) for row, token in zip(rows, ids, strict=True)]
 
-    def _scored(self, choice: _Choice, query: Query) -> list[Step]:
+    def _scored(self, choice: _Choice, query: Query) -> list[Position]:
         """The server scores the whole prompt, and only its end is looked into."""
         length = len(query.prompt)
         sent, wanted = query.prompt[-query.scored :], slice(length - query.scored, length)
@@ -147,5 +147,5 @@ class OpenAI(Dialect):
             tops = [{token: ranked.logprob for token, ranked in (top or {}).items()} for top in lists[wanted]]
             count, rows = len(lists), [(token, top.get(token), top) for token, top in zip(sent, tops, strict=False)]
         if count not in (length, length + 1):
-            raise Refused(f"the server echoed {count} log-probabilities for a prompt of {length} tokens")
+            raise RequestRejected(f"the server echoed {count} log-probabilities for a prompt of {length} tokens")
         return [self.names.echoed(*row, query.listed, token) for row, token in zip(rows, sent, strict=True)]

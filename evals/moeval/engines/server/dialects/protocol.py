@@ -5,9 +5,9 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from moeval.engines.protocol import Tokens
 from moeval.engines.server.names import Names
-from moeval.engines.server.steps import Step
+from moeval.engines.server.steps import Position
+from moeval.formats.requests import Tokens
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Completion:
     finish_reason: Literal["stop", "length"]
     prompt_tokens: int
     completion_tokens: int
-    steps: Sequence[Step]
+    steps: Sequence[Position]
     trimmed_end: int | None = None  # the end token, if the server left it out of the count and the steps
     gave_ids: bool = False  # of the generated tokens, apart from their names
 

@@ -5,10 +5,10 @@ from typing import Any, Literal
 from pydantic import NonNegativeInt
 
 from moeval.engines.server.dialects.protocol import Completion, Dialect, Query, Trial
-from moeval.engines.server.steps import Step
-from moeval.engines.server.transport import Refused
+from moeval.engines.server.steps import Position
+from moeval.engines.server.transport import RequestRejected
 from moeval.engines.server.wire import Body, Wire, read_body, reported
-from moeval.errors import EngineError
+from moeval.util.errors import EngineError
 
 _GREEDY = {
     "temperature": 0,
@@ -81,10 +81,12 @@ class SGLang(Dialect):
             steps = [self.names.generated(*row, query.listed) for row in rows]
         return Completion(reply.text, meta.finish_reason.type, meta.prompt_tokens, meta.completion_tokens, steps)
 
-    def _scored(self, meta: _Meta, query: Query) -> list[Step]:
+    def _scored(self, meta: _Meta, query: Query) -> list[Position]:
         rows = _rows(meta.input_token_logprobs, meta.input_top_logprobs)[1:]
         if len(rows) != query.scored:
-            raise Refused(f"the server echoed {len(rows)} log-probabilities for {query.scored} tokens of a prompt")
+            raise RequestRejected(
+                f"the server echoed {len(rows)} log-probabilities for {query.scored} tokens of a prompt"
+            )
         last = len(self.names.tokenizer) - 1  # SGLang reports the vocabulary's last id as 0
         return [
             self.names.echoed(sent if sent == last and not token else token, logprob, top, query.listed, sent)

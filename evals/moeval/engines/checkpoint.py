@@ -1,0 +1,203 @@
+"""A model's name, where its files are, and what they say. Nothing is read until it is asked for."""
+
+import copy
+import hashlib
+from functools import cached_property
+from json import JSONDecodeError
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from moeval import canary
+from moeval.engines.stored_precision import Quantisation, dtype_of_files, dtype_on_hub, read_quantisation
+from moeval.formats.precision import FP8_BLOCK_SCALES
+from moeval.util.errors import BadInput, Unreachable, first_line, is_disk_fault
+from moeval.util.schema import Frozen, parse_json
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+class Model(Frozen):
+    """`name` selects references. It is also the checkpoint, unless `path` gives one."""
+
+    name: str
+    path: Path | None = None
+    revision: str | None = None
+    tokenizer: str | None = None
+
+
+class _Index(BaseModel):
+    weight_map: dict[str, str]
+
+
+class Checkpoint:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    @cached_property
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        folder = self._config_folder
+        if not (folder / "config.json").is_file():
+            raise BadInput(f"model {self.model.name!r}: {folder} has no config.json")
+        try:
+            return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # transformers has no one type for a wrong value
+            raise BadInput(
+                f"model {self.model.name!r}: cannot load {folder / 'config.json'}: {_cause(error)}"
+            ) from None
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        source = self.model.tokenizer or self._config_folder
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises plain Exception
+            unparsed = isinstance(error, JSONDecodeError | UnicodeDecodeError)
+            if isinstance(error, OSError | ValueError | ImportError) and not unparsed:
+                raise BadInput(f"no tokenizer in {source}: {first_line(error)}") from None
+            raise BadInput(f"the tokenizer in {source} is truncated or corrupt: {_cause(error)}") from None
+        # With no tokenizer files, transformers builds an empty one from the model type.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise BadInput(f"no tokenizer in {source}")
+        return tokenizer
+
+    @cached_property
+    def folder(self) -> Path:
+        """Where the weights are. For a hub model, this downloads them."""
+        return self._on_disk() or self._download([*_SMALL_FILES, "model*.safetensors"])
+
+    @cached_property
+    def dtype(self) -> str:
+        """As config.json states it, or else as most of the weights are stored. No weights are downloaded."""
+        if stated := self._stated_dtype():
+            return stated
+        if stored := dtype_of_files(self._config_folder.glob("*.safetensors")):
+            return stored
+        if self.config.model_type == "gpt_oss":
+            return "bfloat16"
+        return (None if self._on_disk() else dtype_on_hub(self.model.name, self.model.revision)) or "float32"
+
+    @cached_property
+    def quantisation(self) -> Quantisation:
+        sections = (getattr(each, "quantization_config", None) for each in (self.config, self.config.get_text_config()))
+        return read_quantisation(self._config_folder, next(filter(None, sections), None))
+
+    @cached_property
+    def algorithms(self) -> dict[str, str | None]:
+        """What an engine is taken to run, where its settings declare nothing else."""
+        weights, cache, _ = self.quantisation
+        return {"quant_algo": weights, "kv_cache_quant_algo": cache}
+
+    @property
+    def quant_algo(self) -> str | None:
+        """For the engines that load the weights themselves. A format that they cannot load is refused."""
+        weights, cache, dialect = self.quantisation
+        if not (weights or cache) or (weights, dialect) == (FP8_BLOCK_SCALES, "fp8"):
+            return weights
+        raise BadInput(
+            f"model {self.model.name!r} is quantised with {dialect!r} ({weights or f'{cache} KV cache'}); "
+            "only FP8 in 128×128 blocks, with quant_method 'fp8', can be loaded"
+        )
+
+    def with_precision_unread(self) -> Self:
+        """The checkpoint as older rows' keys saw it: no algorithms, and float32 where config.json has no dtype."""
+        unread = copy.copy(self)
+        unread.dtype, unread.algorithms = self._stated_dtype() or "float32", {}
+        return unread
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        from transformers import GenerationConfig
+
+        own = self._config_folder / "generation_config.json"
+        try:
+            config = GenerationConfig.from_pretrained(own.parent) if own.is_file() else self.config.get_text_config()
+        except (OSError, ValueError, TypeError) as error:
+            raise BadInput(f"{own} is truncated or corrupt: {_cause(error)}") from None
+        ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        return frozenset(token for token in [*ends, self.tokenizer.eos_token_id] if token is not None)
+
+    def weight_files(self) -> list[Path]:
+        """The safetensors files that transformers would read, or else all, each checked to be whole."""
+        from safetensors import SafetensorError, safe_open
+
+        files = (
+            sorted(self.folder.glob("model.safetensors"))
+            or self._indexed()
+            or sorted(self.folder.glob("*.safetensors"))
+        )
+        if not files:
+            raise BadInput(f"model {self.model.name!r}: {self.folder} has no .safetensors file")
+        for file in files:
+            try:
+                safe_open(file, "pt")
+            except SafetensorError as error:
+                raise BadInput(f"{file} is truncated or corrupt: {first_line(error)}") from None
+        return files
+
+    def fingerprint(self) -> str:
+        """Samples each weight file at 256 places: enough to notice other weights, and quick at any size."""
+        digest = hashlib.sha256()
+        for path in self.weight_files():
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for place in range(256):
+                    file.seek(size * place // 256)
+                    digest.update(file.read(4096))
+        return digest.hexdigest()[:16]
+
+    @cached_property
+    def _config_folder(self) -> Path:
+        return self._on_disk() or self._download(_SMALL_FILES)
+
+    def _indexed(self) -> list[Path]:
+        if not (index := self.folder / "model.safetensors.index.json").is_file():
+            return []
+        files = sorted(
+            {self.folder / name for name in parse_json(_Index, index.read_bytes(), str(index)).weight_map.values()}
+        )
+        if absent := [file for file in files if not file.is_file()]:
+            raise BadInput(f"{index} lists {absent[0].name}, which the folder lacks")
+        return files
+
+    def _stated_dtype(self) -> str | None:
+        dtype = self.config.dtype or self.config.get_text_config().dtype
+        return str(dtype).removeprefix("torch.") if dtype else None
+
+    def _on_disk(self) -> Path | None:
+        """None for a hub model."""
+        name, path = self.model.name, self.model.path
+        if path is not None:
+            if not path.is_dir():
+                raise BadInput(f"model {name!r}: no folder {path}")
+            return path
+        if name == canary.NAME:
+            return canary.CHECKPOINT
+        return Path(name) if Path(name).is_dir() else None
+
+    def _download(self, patterns: list[str]) -> Path:
+        from huggingface_hub import errors, snapshot_download
+
+        name = self.model.name
+        try:
+            return Path(snapshot_download(name, revision=self.model.revision, allow_patterns=patterns))
+        except errors.GatedRepoError:
+            raise Unreachable(f"model {name!r} is gated: accept its licence on the hub and log in") from None
+        except errors.RevisionNotFoundError:
+            raise BadInput(f"model {name!r} has no revision {self.model.revision!r}") from None
+        except (errors.HFValidationError, errors.RepositoryNotFoundError):
+            raise BadInput(f"unknown model {name!r}: not a folder, a hub model or {canary.NAME!r}") from None
+        except OSError as error:
+            if is_disk_fault(error):
+                raise BadInput(f"model {name!r} cannot be kept in the hub's cache: {first_line(error)}") from None
+            raise Unreachable(f"model {name!r} is not a folder, is not cached, and the hub did not serve it") from None
+
+
+def _cause(error: Exception) -> str:
+    """transformers often wraps the error that names the field or the place."""
+    return first_line(error.__cause__ or error)

@@ -1,0 +1,1 @@
+"""A model class from lm-eval's registry as an engine."""

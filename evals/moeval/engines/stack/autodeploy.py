@@ -1,0 +1,113 @@
+"""Reads settings in the style of TensorRT-LLM's AutoDeploy as the stack's."""
+
+import warnings
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from moeval.util.errors import BadSetting, IgnoredSetting, suggestion
+from moeval.util.settings import Settings, flatten, merge
+
+ALIASES = {
+    "moe_config.backend": "moe_backend",
+    "moe_config.max_num_tokens": "moe_max_num_tokens",
+    "world_size": "tp_size",
+    "tensor_parallel_size": "tp_size",
+    "moe_expert_parallel_size": "moe_ep_size",
+    "moe_tensor_parallel_size": "moe_tp_size",
+    "transforms.detect_sharding.enable_attention_dp": "enable_attention_dp",
+    "transforms.detect_sharding.dist_mapping.tp": "tp_size",
+    "transforms.detect_sharding.dist_mapping.moe_ep": "moe_ep_size",
+    "transforms.detect_sharding.dist_mapping.moe_tp": "moe_tp_size",
+    "model_kwargs.dtype": "dtype",
+    "model_kwargs.torch_dtype": "dtype",
+    "free_mem_ratio": "kv_cache_config.free_gpu_memory_fraction",
+    "kv_cache_free_gpu_memory_fraction": "kv_cache_config.free_gpu_memory_fraction",
+    "cuda_graph_batch_sizes": "cuda_graph_config.batch_sizes",
+    "transforms.compile_model.cuda_graph_batch_sizes": "cuda_graph_config.batch_sizes",
+    "transforms.compile_model.piecewise_enabled": "cuda_graph_config.piecewise",
+    "transforms.compile_model.piecewise_num_tokens": "cuda_graph_config.piecewise_num_tokens",
+    "transforms.mlir_elementwise_fusion.enabled": "transforms.elementwise_fusion.enabled",
+}
+_NO_GRAPHS = {"cuda_graph_config.enabled": False}
+_BACKENDS: dict[str, Settings] = {
+    "torch-cudagraph": {},
+    "torch-opt": {},
+    "torch-simple": _NO_GRAPHS,
+    "torch-compile": _NO_GRAPHS,
+}
+_SECTIONS = ("moe_config", "model_kwargs")  # the stack has neither
+_BY_VALUE: dict[str, dict[str, Settings]] = {
+    "compile_backend": _BACKENDS,
+    "transforms.compile_model.backend": _BACKENDS,
+    "skip_loading_weights": {"false": {}, "true": {"load_format": "dummy"}},
+    "kv_cache_config.dtype": {"auto": {}},
+}
+IGNORED = (
+    "attn_backend",
+    "attn_page_size",
+    "cuda_graph_config.enable_padding",
+    "cuda_graph_config.max_batch_size",
+    "disable_overlap_scheduler",
+    "enable_chunked_prefill",
+    "enable_iter_perf_stats",
+    "model",
+    "model_factory",
+    "num_postprocess_workers",
+    "print_iter_log",
+    "runtime",
+    "stream_interval",
+    "trust_remote_code",
+    "transforms.*.stage",
+    "transforms.fuse_moe.backend",
+)
+IGNORED_TRANSFORMS = (
+    "compile_model",
+    "detect_sharding",
+    "export_to_gm",
+    "fuse_*fp[48]*",
+    "fuse_add_rms_norm",
+    "fuse_allreduce_residual_rmsnorm",
+    "fuse_gemms*",
+    "fuse_mamba_a_log",
+    "fuse_rmsnorm*",
+    "fuse_rope_*",
+    "fuse_swiglu",
+    "gather_logits_before_lm_head",
+    "insert_cached_*",
+    "match_*",
+    "multi_stream_gemm",
+    "multi_stream_mla_attn",
+)
+_PATTERNS = (*IGNORED, *(f"transforms.{name}.*" for name in IGNORED_TRANSFORMS))
+
+
+def translate(settings: Mapping[str, Any]) -> Settings:
+    """Aliases become the stack's keys, and listed keys are dropped with a warning. The rest pass through."""
+    translated: Settings = {}
+    spelt: dict[str, str] = {}
+    ignored = []
+    for key, value in flatten(merge(settings)).items():
+        if key in _SECTIONS and value in ({}, None):
+            continue
+        if key not in ALIASES and key not in _BY_VALUE and any(fnmatchcase(key, pattern) for pattern in _PATTERNS):
+            ignored.append(".".join(key.split(".")[:3]))
+            continue
+        if key not in ALIASES and key.partition(".")[0] in _SECTIONS:
+            raise BadSetting(f"unknown setting {key!r}{suggestion(key, ALIASES)}", key)
+        for ours, meant in _meaning(key, value).items():
+            if ours in translated and translated[ours] != meant:
+                raise BadSetting(f"{spelt[ours]} and {key} both set {ours}, to different values", key)
+            translated[ours], spelt[ours] = meant, key
+    if ignored:
+        listed = ", ".join(dict.fromkeys(ignored))
+        warnings.warn(f"ignored, since they mean nothing to this stack: {listed}", IgnoredSetting, stacklevel=3)
+    return merge(translated)
+
+
+def _meaning(key: str, value: Any) -> Settings:
+    if key not in _BY_VALUE:
+        return {ALIASES.get(key, key): value}
+    if (spelt := str(value).lower()) not in _BY_VALUE[key]:
+        raise BadSetting(f"{key} is {value!r:.60}, and this stack takes {' or '.join(_BY_VALUE[key])}", key)
+    return _BY_VALUE[key][spelt]

@@ -1,0 +1,1 @@
+"""The reference model: plain transformers. It uses no code of `moestack`."""

@@ -1,1 +1,0 @@
-"""The trusted engine: plain transformers. It shares no code with `moestack`."""

@@ -1,0 +1,149 @@
+"""What a verdict says. The result file is these records as JSON."""
+
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from moeval.formats.evidence import Coverage
+from moeval.formats.precision import Precision
+from moeval.formats.run import EngineReport, Phase
+from moeval.util.schema import Frozen, Versioned, stored_as
+
+Scale = Literal["log-probability", "log-odds", "top-k"]
+Interval = tuple[float, float]
+
+
+class Outcome(StrEnum):
+    """How a task, a case or a test ended, from the most pressing on a night's list to the least."""
+
+    REGRESSION = "REGRESSION"
+    ERROR = "ERROR"
+    NOT_COMPARABLE = "NOT COMPARABLE"
+    NOT_RUN = "NOT RUN"
+    MEASURED = "MEASURED"
+    SKIPPED = "SKIPPED"
+    WAIVED = "WAIVED"
+    XFAIL = "XFAIL"
+    PASS = "PASS"
+
+    @staticmethod
+    def worst(verdicts: "Iterable[Outcome]") -> "Outcome":
+        return max(verdicts, key=list(EXIT_STATUS).index)
+
+    @staticmethod
+    def of(findings: "Sequence[Finding]") -> "Outcome":
+        if any(finding.failed for finding in findings):
+            return Outcome.REGRESSION
+        return Outcome.PASS if any(finding.could_fail for finding in findings) else Outcome.MEASURED
+
+
+# The outcomes that the gate gives, from best to worst. Only pytest gives the others.
+EXIT_STATUS = {Outcome.PASS: 0, Outcome.MEASURED: 2, Outcome.NOT_COMPARABLE: 2, Outcome.REGRESSION: 1, Outcome.ERROR: 3}
+
+
+class Finding(Frozen):
+    failed: bool
+    could_fail: bool = True  # false when even a model that guesses would pass
+
+
+class StatedFinding(Finding):
+    """A finding that carries its own words, for a check with no record of its own here."""
+
+    label: str
+    text: str
+    details: list[str] = []
+    figures: dict[str, float] = {}
+
+
+class ScoreFinding(Finding):
+    reference: float
+    threshold: float
+    smallest_drop: float
+
+
+class PairedFinding(Finding):
+    lost: list[str]
+    gained: list[str]
+    difference: float
+    interval: Interval
+    p_value: float
+    alpha: float
+    smallest_drop: float | None  # None when the items are too few to show any
+
+
+class MovedToken(Frozen):
+    probe: str
+    position: int
+    tokens: list[int]  # the few before it, then itself
+    reference: float
+    measured: float
+    rejected_token: Annotated[int | None, stored_as("rejected_pick")]
+    text: list[str] = []  # `tokens` decoded: those before it, itself, and the rejected token if there is one
+
+
+class DriftFinding(Finding):
+    phase: Annotated[Phase, stored_as("path")]
+    among_items: bool = False  # whether these figures are from the task's batches, or from the probes alone
+    probes: int
+    top_k: bool = False  # whether the likeliest tokens were compared too
+    missing: Annotated[int, stored_as("unread")] = 0  # tokens whose log-probability the engine did not reveal
+    scale: Scale = "log-probability"  # of the figures below: the one on which the drift is surer
+    distance: float
+    noise_floor: Annotated[float, stored_as("healthy")]
+    ratio: float  # geometric mean over probes
+    lower_bound: float
+    multiple: float
+    smallest_ratio: float
+    tail_limit: float
+    tail_probes: list[str]  # the outliers
+    tail_failed: bool = False
+    worst: list[MovedToken]
+
+
+class Change(Frozen):
+    """An item's old result against its new one."""
+
+    id: str
+    old_score: float
+    new_score: float
+    old_text: str | None
+    new_text: str | None
+
+
+class TaskResult(Frozen):
+    outcome: Outcome
+    items: int = 0
+    measured: float | None = None
+    interval: Interval | None = None
+    metrics: dict[str, float] = {}
+    cut_off: int = 0
+    truncated: int = 0
+    reference: str | None = None  # file and line
+    score: ScoreFinding | None = None
+    paired: PairedFinding | None = None
+    drift: list[DriftFinding] = []
+    coverage: Coverage | None = None
+    changes: list[Change] = []
+    stated: list[StatedFinding] = []
+    notes: list[str] = []
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [*filter(None, (self.score, self.paired)), *self.drift, *self.stated]
+
+
+class Result(Versioned):
+    format: Literal[1, 2] = 2  # 2 adds optional fields, and the top-k scale
+    model: str
+    precision: Precision
+    engine: EngineReport | None  # None when the case was refused before it ran
+    no_reference: bool
+    outcome: Outcome
+    tasks: dict[str, TaskResult]
+    tokens: int = 0
+    seconds: float = 0.0
+    next_commands: list[str] = []
+
+    @property
+    def exit_status(self) -> int:
+        return 0 if self.outcome is Outcome.MEASURED and self.no_reference else EXIT_STATUS[self.outcome]

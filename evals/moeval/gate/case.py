@@ -1,0 +1,83 @@
+"""One configuration to measure or judge: everything that a child process needs to know."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+from moeval.engines.checkpoint import Model
+from moeval.engines.protocol import Engine, traits_of
+from moeval.engines.stack import autodeploy
+from moeval.formats.task import TASK_SETTINGS, Task
+from moeval.util.errors import BadInput, BadSetting, suggestion
+from moeval.util.schema import parse
+from moeval.util.settings import FileSettings, Settings, flatten, merge
+from moeval.verdict import registry
+
+DEFAULT_REFERENCES = Path("references")
+
+
+@dataclass(frozen=True)
+class Case:
+    model: Model
+    engine: Engine
+    tasks: tuple[Task, ...]
+    data: Path | None = None
+    references: Path = DEFAULT_REFERENCES
+    no_reference: bool = False
+    checks: tuple[str, ...] = field(default_factory=registry.names)
+    extra_acc_spec: str | None = None
+    fault: str | None = None
+
+    def __post_init__(self) -> None:
+        names = [task.name for task in self.tasks]
+        if not names:
+            raise BadInput("no task was given")
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise BadInput(f"task {twice[0]!r} was given twice")
+        if not self.checks or set(self.checks) - set(registry.names()):
+            raise BadInput(f"checks must be some of {', '.join(registry.names())}, not {list(self.checks)}")
+
+    @property
+    def quick(self) -> bool:
+        """Whether no item runs."""
+        return set(self.checks) <= set(registry.quick())
+
+    def with_defaults(self, *layers: Settings) -> Self:
+        """Give each setting to the model, the tasks or the engine, whichever it belongs to. Later layers win."""
+        try:
+            # Layer by layer, so that a key wins over its alias in an earlier one.
+            return self._with_defaults(merge(*map(traits_of(self.engine).translate, layers)))
+        except BadSetting as error:
+            raise BadInput(_explained(error, layers)) from None
+
+    def _with_defaults(self, defaults: Settings) -> Self:
+        tokenizer = defaults.pop("tokenizer", None)
+        model = parse(Model, dict(self.model) | {"tokenizer": self.model.tokenizer or tokenizer})
+        for_tasks = {key: value for key, value in defaults.items() if key in TASK_SETTINGS}
+        for_engine = {key: value for key, value in defaults.items() if key not in TASK_SETTINGS}
+        tasks = tuple(task.with_defaults(for_tasks) for task in self.tasks)
+        return replace(self, model=model, tasks=tasks, engine=self.engine.with_defaults(for_engine))
+
+
+def _explained(error: BadSetting, layers: Sequence[Settings]) -> str:
+    """With the file and line that it came from, and a task's setting that may have been meant."""
+    message = str(error)
+    if message.endswith(f"unknown setting {error.key!r}"):
+        message += suggestion(error.key, TASK_SETTINGS)
+    spellings = [error.key, *(alias for alias, key in autodeploy.ALIASES.items() if key == error.key)]
+    for layer in reversed(layers):
+        if isinstance(layer, FileSettings) and (where := next(filter(None, map(layer.locate, spellings)), None)):
+            return f"{where}: {message}"
+        if flatten(layer).keys() & spellings:
+            break
+    return message
+
+
+def data_from_environment() -> Path | None:
+    return Path(folder) if (folder := os.environ.get("MOEVAL_DATA")) else None
+
+
+def no_reference_from_environment() -> bool:
+    return "1" in (os.environ.get("MOEVAL_NO_REFERENCE"), os.environ.get("TRTLLM_ACCURACY_NO_REFERENCE"))

@@ -1,0 +1,129 @@
+"""Measures a case, and judges it against its references."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from moeval.engines.checkpoint import Checkpoint
+from moeval.engines.protocol import traits_of
+from moeval.formats.evidence import Reference
+from moeval.formats.result import Outcome, Result, TaskResult
+from moeval.formats.row import Row, RowKey
+from moeval.formats.run import UNSEEN_WEIGHTS, Run
+from moeval.gate import commands
+from moeval.gate.case import Case
+from moeval.gate.driving import measure
+from moeval.gate.lookup import choose_keys
+from moeval.gate.planning import TaskPlan, build_questions, choose_items, key_of, load, plan
+from moeval.store.references import Store
+from moeval.util.errors import BadInput
+from moeval.util.progress import Progress, silent
+from moeval.verdict.comparable import incomparable
+from moeval.verdict.judge import judge
+
+
+def run(case: Case, progress: Progress = silent) -> Run:
+    """Measure, with no verdict. A backend that this machine lacks falls back."""
+    checkpoint, tasks = load(case)
+    plans = [TaskPlan(task, build_questions(task, choose_items(task, None), progress)) for task in tasks]
+    return measure(case, checkpoint, plans, progress, strict=False)
+
+
+def check(case: Case, progress: Progress = silent, keep: Callable[[Run], object] = lambda run: None) -> Result:
+    if traits_of(case.engine).random_weights:
+        raise BadInput("random weights (load_format: dummy) cannot be judged; time them with `moeval run`")
+    checkpoint, tasks = load(case)
+    store = Store(case.references)
+    case, keys, notes = choose_keys(case, checkpoint, {task.name: key_of(case, checkpoint, task) for task in tasks})
+    references = {name: store.find(key) for name, key in keys.items()}
+    missing = {name: notes[name] + _other_protocol(store, keys[name]) for name in keys if references[name] is None}
+    # Whatever can be refused is refused before the model loads, since that is where the time goes.
+    if refused := _without_reference(case, checkpoint, missing):
+        return _result(case, checkpoint, refused, None)
+    plans = [plan(case, task, references[task.name], progress) for task in tasks]
+    if refused := {p.task.name: why for p in plans if (why := _not_comparable(p, references[p.task.name]))}:
+        return _result(case, checkpoint, refused, None)
+
+    measured = measure(case, checkpoint, plans, progress, strict=True)
+    keep(measured)
+    results = {}
+    for task in case.tasks:
+        reference = references[task.name]
+        result = judge(
+            measured.tasks[task.name],
+            reference,
+            checks=case.checks,
+            tasks_in_case=len(case.tasks),
+            by_item=task.items is not None,
+        )
+        result.notes.extend(missing.get(task.name, notes[task.name]))
+        results[task.name] = _annotate(result, reference, measured, checkpoint.tokenizer)
+    return _result(case, checkpoint, results, measured)
+
+
+class _AnyProtocol(RowKey):
+    """Takes every row for a bare one, which matches any protocol."""
+
+    def find(self, rows: list[Row]) -> int | None:
+        return super().find([row.model_copy(update={"moeval": None}) for row in rows])
+
+
+def _other_protocol(store: Store, key: RowKey) -> list[str]:
+    """A note on the first row that `key` misses by its protocol alone, if there is one."""
+    near = store.find(_AnyProtocol(**dict(key)), with_evidence=False)
+    if near is None or near.row.moeval is None:
+        return []
+    ours = dict(key.protocol)
+    differences = [f"{k} is {v!r} there and {ours[k]!r} here" for k, v in near.row.moeval.protocol if v != ours[k]]
+    return [f"{near.location} differs only in protocol: {'; '.join(differences)}"]
+
+
+def _without_reference(case: Case, checkpoint: Checkpoint, missing: dict[str, list[str]]) -> dict[str, TaskResult]:
+    if case.no_reference:
+        return {}
+    wanted = f"{case.model.name} in {case.engine.precision(checkpoint)} under this protocol"
+    return {
+        name: TaskResult(
+            outcome=Outcome.MEASURED,
+            notes=[f"{Store(case.references).file(name)} has no reference for {wanted}; nothing was run", *notes],
+        )
+        for name, notes in missing.items()
+    }
+
+
+def _not_comparable(work: TaskPlan, reference: Reference | None) -> TaskResult | None:
+    if reference is None:
+        return None
+    reason = incomparable(work.questions, list(work.prompts.values()), reference)
+    return TaskResult(outcome=Outcome.NOT_COMPARABLE, reference=reference.location, notes=[reason]) if reason else None
+
+
+def _annotate(result: TaskResult, reference: Reference | None, measured: Run, tokenizer: Any) -> TaskResult:
+    """Adds what the verdict cannot know: the text of tokens, and where the weights came from."""
+    for finding in result.drift:
+        for moved in finding.worst:
+            chosen = [] if moved.rejected_token is None else [[moved.rejected_token]]
+            moved.text.extend(tokenizer.decode(part) for part in [moved.tokens[:-1], moved.tokens[-1:], *chosen])
+    evidence = reference.evidence if reference else None
+    if evidence and len({evidence.provenance.weights, measured.provenance.weights} - {UNSEEN_WEIGHTS}) > 1:
+        result.notes.append("the weight files differ from those that the reference was recorded with")
+    return result
+
+
+def _result(case: Case, checkpoint: Checkpoint, tasks: dict[str, TaskResult], measured: Run | None) -> Result:
+    precision = case.engine.precision(checkpoint)
+    next_commands = []
+    for task in case.tasks:
+        if task.name in tasks:
+            next_commands += commands.after(replace(case, tasks=(task,)), checkpoint, tasks[task.name])
+    return Result(
+        model=case.model.name,
+        precision=precision,
+        engine=measured.engine if measured else None,
+        no_reference=case.no_reference,
+        outcome=Outcome.worst(result.outcome for result in tasks.values()),
+        tasks=tasks,
+        tokens=sum(task.tokens for task in measured.tasks.values()) if measured else 0,
+        seconds=measured.seconds if measured else 0.0,
+        next_commands=next_commands,
+    )

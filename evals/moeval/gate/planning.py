@@ -1,0 +1,94 @@
+"""What a case will ask of its engine: which items, and the prompts that its checks build on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from moeval.engines.checkpoint import Checkpoint
+from moeval.engines.protocol import traits_of
+from moeval.formats.evidence import Reference
+from moeval.formats.row import RowKey
+from moeval.gate.case import Case
+from moeval.tasks.loaded import LoadedTask, Question
+from moeval.util.errors import BadInput
+from moeval.util.progress import Progress, counter
+from moeval.verdict import registry
+from moeval.verdict.check import Check
+
+
+@dataclass(frozen=True)
+class TaskPlan:
+    task: LoadedTask
+    questions: list[Question]
+    reference: Reference | None = None
+    checks: Sequence[Check] = ()
+    prompts: dict[str, Question] = field(default_factory=dict)  # by item, for the checks' own requests
+    reviewing: bool = False
+
+
+def load(case: Case) -> tuple[Checkpoint, list[LoadedTask]]:
+    if case.references.is_file():
+        raise BadInput(f"references: {case.references} is a file; give the folder that holds it")
+    tokenizer = traits_of(case.engine).tokenizer or case.model.tokenizer
+    checkpoint = Checkpoint(case.model.model_copy(update={"tokenizer": tokenizer}))
+    case.engine.precision(checkpoint)  # a bad model is named before any data is read
+    return checkpoint, [LoadedTask(task, case.data, checkpoint.tokenizer) for task in case.tasks]
+
+
+def key_of(case: Case, checkpoint: Checkpoint, task: LoadedTask) -> RowKey:
+    return RowKey(
+        task=task.name,
+        model=case.model.name,
+        precision=case.engine.precision(checkpoint),
+        checkpoint_dtype=checkpoint.dtype,
+        protocol=task.protocol,
+        extra_acc_spec=case.extra_acc_spec,
+    )
+
+
+def choose_items(task: LoadedTask, reference: Reference | None) -> list[str]:
+    """The items asked for, or else the row's, or else the task's default."""
+    if task.task.items:
+        return list(task.task.items)
+    if task.task.samples or reference is None:
+        return task.subset(task.task.samples)
+    return list(reference.items) or task.subset(reference.row.num_samples)
+
+
+def build_questions(task: LoadedTask, ids: Sequence[str], progress: Progress) -> list[Question]:
+    advance = counter(progress, f"{task.name}: prompts", len(set(ids)))
+    questions = []
+    for question in task.questions(ids):
+        questions.append(question)
+        advance(1)
+    return questions
+
+
+def plan(case: Case, task: LoadedTask, reference: Reference | None, progress: Progress) -> TaskPlan:
+    checks = [check for check in registry.load(case.checks) if reference or not check.needs.reference]
+    prompted = list(dict.fromkeys(item for check in checks for item in check.prompts(reference, task.subset)))
+    if case.quick and not prompted:
+        raise BadInput(
+            f"the {' and '.join(case.checks)} check alone needs probes, "
+            f"and {task.name} has no reference with any; refresh it"
+        )
+    if reference and not reference.items and not task.task.items:
+        _refuse_short_data(task, reference)
+    items = set() if case.quick else set(choose_items(task, reference))
+    built = {question.id: question for question in build_questions(task, [*items, *prompted], progress)}
+    stored = reference.items if reference else {}
+    questions = [
+        task.as_recorded(q, stored[q.id].digest) if q.id in stored else q for q in built.values() if q.id in items
+    ]
+    digests = {probe.id: probe.digest for probe in reference.probes} if reference else {}
+    prompts = {i: task.as_recorded(built[i], digests[i]) if i in digests else built[i] for i in prompted}
+    return TaskPlan(task, questions, reference, checks, prompts)
+
+
+def _refuse_short_data(task: LoadedTask, reference: Reference) -> None:
+    """Fewer items lower the threshold, and a row without evidence has no digests to notice them by."""
+    wanted = task.task.samples or reference.row.num_samples or task.default_samples
+    if wanted > (held := sum(task.sizes.values())):
+        raise BadInput(
+            f"{reference.location} is to be judged on {wanted} items, and the data of {task.name} holds {held}; "
+            "restore the data, or ask for fewer samples"
+        )

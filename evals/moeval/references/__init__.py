@@ -1,1 +1,0 @@
-"""Stored references: YAML rows, and the evidence behind each."""

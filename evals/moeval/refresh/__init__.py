@@ -1,0 +1,1 @@
+"""Records references: chooses probes, measures the noise floor, reviews and writes rows."""

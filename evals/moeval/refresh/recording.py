@@ -1,0 +1,140 @@
+"""Records a case's references by running it."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+from moeval.engines.checkpoint import Checkpoint
+from moeval.engines.protocol import traits_of
+from moeval.engines.transformers import loading
+from moeval.engines.transformers.config import TransformersConfig
+from moeval.engines.transformers.spec import Transformers
+from moeval.formats.evidence import Probe, Probes, Reference
+from moeval.formats.row import RowKey
+from moeval.formats.run import EngineReport, Run, TaskRun
+from moeval.gate import provenance
+from moeval.gate.case import Case
+from moeval.gate.driving import measure
+from moeval.gate.lookup import choose_keys
+from moeval.gate.planning import TaskPlan, build_questions, choose_items, key_of, load
+from moeval.refresh import calibration, probes, replacing, self_recorded
+from moeval.refresh.probes import Continued
+from moeval.refresh.replacing import Options, Recording, Refreshed
+from moeval.store.references import Store
+from moeval.tasks.loaded import LoadedTask, Question
+from moeval.util.errors import BadInput
+from moeval.util.progress import Progress, silent
+from moeval.verdict.drift import DriftCheck
+
+
+def refresh(case: Case, options: Options, progress: Progress = silent) -> list[Refreshed]:
+    if case.fault is not None:
+        raise BadInput("a run with an injected fault can never become a reference")
+    if traits_of(case.engine).random_weights:
+        raise BadInput("random weights (load_format: dummy) can never become a reference")
+    if options.noise_floor is not None and (options.probes_only or traits_of(case.engine).is_reference):
+        raise BadInput("--noise-floor is for other engines' own probes: with transformers it is measured")
+    checkpoint, tasks = load(case)
+    return [refresh_task(case, checkpoint, task, options, progress) for task in tasks]
+
+
+def refresh_task(
+    case: Case,
+    checkpoint: Checkpoint,
+    task: LoadedTask,
+    options: Options,
+    progress: Progress,
+    items: Sequence[str] = (),
+) -> Refreshed:
+    """`items` stand in for those that the task asks for."""
+    store, key = Store(case.references), key_of(case, checkpoint, task)
+    if not options.dry_run:
+        store.require_writable(task.name)
+    old, engine = replacing.old_row(store, key), case.engine
+    replaced, by_reference = old, traits_of(engine).is_reference
+    if not (by_reference or options.probes_only):  # it answers to the row that has judged it so far
+        old = replacing.old_row(store, choose_keys(case, checkpoint, {task.name: key}).keys[task.name])
+    count = options.probes or (old.drift.asked_for if old and old.drift else probes.LEAST_PROBES)
+    too_large = by_reference and not loading.fits(checkpoint, _reference_config(case, checkpoint, key))
+    if too_large and not options.probes_only:
+        warnings.warn(f"the model does not fit on the device, so {task.name}'s items are not run", stacklevel=1)
+    if too_large or options.probes_only:
+        recording = _probes_alone(case, checkpoint, task, key, old, count, progress)
+        row = replacing.review(key, recording, old, options)
+        return row if row.objection or options.dry_run else replacing.write(store, row, options)
+
+    questions = build_questions(task, items or choose_items(task, old), progress)
+    prompts = {probe.id: question for probe, question in _old_probes(task, old, progress)}
+    work = TaskPlan(task, questions, old, [DriftCheck()] if prompts else [], prompts, reviewing=True)
+    run = _median_run(case, checkpoint, work, progress)
+    measured = run.tasks[task.name]
+    recording = Recording(measured, run.engine, run.provenance, old.probes_digest if old else None)
+    recording = recording if by_reference else replace(recording, source="self-recorded")
+    row = replace(replacing.review(key, recording, old, options), replaces=replaced.row if replaced else None)
+    if row.objection or options.dry_run:
+        return row
+    if by_reference:
+        config = _reference_config(case, checkpoint, key)
+        continued = probes.generate(checkpoint, engine, config, task, count, progress)
+        drift = calibration.record(checkpoint, config, continued, count, task.name, progress) if continued else None
+    elif old and row.keeps_probes and options.noise_floor is None:
+        drift = old.drift
+    else:
+        before = old.drift if old else None
+        drift = self_recorded.record(checkpoint, engine, task, count, before, options.noise_floor, progress)
+    return replacing.write(store, replace(row, new=replace(recording, drift=drift)), options)
+
+
+def _probes_alone(
+    case: Case,
+    checkpoint: Checkpoint,
+    task: LoadedTask,
+    key: RowKey,
+    old: Reference | None,
+    count: int,
+    progress: Progress,
+) -> Recording:
+    """The case's engine gives only the tokens, and is not needed if the old row's still serve."""
+    config, made = _reference_config(case, checkpoint, key), provenance.collect(checkpoint.fingerprint())
+    before = old.drift if old and old.evidence and old.evidence.provenance.weights == made.weights else None
+    kept = _old_probes(task, old, progress) if before and before.asked_for == count else []
+    continued = [Continued(question, tuple(probe.tokens)) for probe, question in kept]
+    if not (continued := continued or probes.generate(checkpoint, case.engine, config, task, count, progress)):
+        raise BadInput(f"{task.name} has fewer than {probes.LEAST_PROBES} items, which is too few for probes")
+    drift: Probes = calibration.record(checkpoint, config, continued, count, task.name, progress)
+    report = EngineReport(
+        name="transformers", device=loading.resolve(config, checkpoint).device, settings=config.model_dump()
+    )
+    return Recording(TaskRun(protocol=task.protocol, score=None, items=[]), report, made, None, drift)
+
+
+def _reference_config(case: Case, checkpoint: Checkpoint, key: RowKey) -> TransformersConfig:
+    settings = case.engine.settings
+    if not traits_of(case.engine).is_reference:
+        settings = {"device": settings["device"]} if settings.get("device") in ("cpu", "cuda") else {}
+    if (reference := Transformers.matching(key.precision, checkpoint)) is None:
+        raise BadInput(
+            f"transformers cannot run {key.precision}, so it cannot score its probes; leave out --probes-only"
+        )
+    return reference.with_defaults(settings).config(checkpoint)
+
+
+def _old_probes(task: LoadedTask, old: Reference | None, progress: Progress) -> list[tuple[Probe, Question]]:
+    """The old row's probes, if their prompts are still the same."""
+    stored = old.probes if old else []
+    if not all(task.has(probe.id) for probe in stored):
+        return []
+    built = {question.id: question for question in build_questions(task, [probe.id for probe in stored], progress)}
+    pairs = [(probe, task.as_recorded(built[probe.id], probe.digest)) for probe in stored]
+    return pairs if all(question.tokens_hash.startswith(probe.digest) for probe, question in pairs) else []
+
+
+def _median_run(case: Case, checkpoint: Checkpoint, work: TaskPlan, progress: Progress) -> Run:
+    """A lucky reference would alarm every night. On a GPU, batch size moves scores, so three sizes are run."""
+    runs = [measure(case, checkpoint, [work], progress, strict=True)]
+    if traits_of(case.engine).is_reference and runs[0].engine.device != "cpu":
+        for share in (0.75, 0.5):
+            size = max(1, int(share * runs[0].engine.settings["max_batch_size"]))
+            engine = Transformers(**case.engine.settings | {"max_batch_size": size})
+            runs.append(measure(replace(case, engine=engine), checkpoint, [work], progress, strict=True))
+    return sorted(runs, key=lambda run: run.tasks[work.task.name].score or 0)[len(runs) // 2]

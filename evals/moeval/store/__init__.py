@@ -1,0 +1,1 @@
+"""The references folder and the results folder."""
