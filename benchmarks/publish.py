@@ -65,7 +65,7 @@ def detection_tables() -> None:
         drop = "" if row.get("nan") else f"{max(0, row['drop']):.1f}"
         return [
             f"`{row['name']}`",
-            f"{fault.inject.__doc__}{needs}",
+            f"{fault.summary}{needs}",
             drop,
             row.get("ratio", ""),
             caught_by(row) + second,

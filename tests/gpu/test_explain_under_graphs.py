@@ -14,6 +14,7 @@ def explained(fault):
 
 
 def test_the_stream_race_takes_streams_fusion_and_graphs_with_the_backend_that_graphs_need():
+    """The race is staged, so this tests only the search. test_graphs.py tests the streams themselves."""
     found = explained("stream_race=8")
     transforms = {f"transforms.{name}.enabled" for name in ("multi_stream_moe", "elementwise_fusion")}
     assert set(found.culprits) == {*transforms, "cuda_graph_config.enabled", "moe_backend"}

@@ -1,14 +1,18 @@
 import functools
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 
 import moestack
+import tiny_models as tiny
+from moestack.transforms import multi_stream_moe
 from moeval import Score, Stack, Task
 from moeval.engines.checkpoint import Checkpoint, Model
 from moeval.engines.stack import faults
-from moeval.engines.stack.faults import injection
+from moeval.engines.stack.faults import batches, injection
 from moeval.tasks.loaded import LoadedTask
 from moeval.util.errors import BadInput
 
@@ -50,13 +54,52 @@ def test_a_fault_among_ranks_changes_the_answers(name):
         ("recycled_chunk_buffer", {"moe_backend": "vanilla"}),
         ("recycled_chunk_buffer", {"transforms.elementwise_fusion.enabled": False}),
         ("recycled_chunk_buffer", {"moe_max_num_tokens": None}),
+        ("moe_chunk_edge", {"moe_max_num_tokens": None}),
         ("stale_block", {"kv_cache_config.enable_block_reuse": False}),
-        ("stream_race", {}),
+        ("reused_length", {"kv_cache_config.enable_block_reuse": False}),
+        ("block_scales_shifted", {}),
+        ("block_scales_rounded", {}),
+        *((name, {}) for name in faults.CATALOG if name not in ON_ONE_CPU),
     ],
 )
-def test_a_fault_without_its_trigger_changes_nothing_and_says_so(name, off):
+def test_a_fault_without_its_trigger_is_injected_changes_nothing_and_says_so(name, off, monkeypatch):
+    inject = mock.Mock(wraps=faults.CATALOG[name].inject)
+    monkeypatch.setitem(faults.CATALOG, name, faults.CATALOG[name]._replace(inject=inject))
     with pytest.warns(faults.Inactive, match=f"fault {name} will not fire"):
         assert replies(name, **off) == replies(None, **off)
+    inject.assert_called_once()
+
+
+def tiny_logprobs(kind, *hooks, **settings):
+    with tiny.executor(tiny.saved(kind)[0], device="cpu", hooks=hooks, **settings) as executor:
+        return tiny.logprobs(executor, tiny.requests())
+
+
+@pytest.mark.parametrize("kind", ["gemma4_text", "deepseek_v3", "granitemoe"])
+@pytest.mark.parametrize(("chunk", "harmed"), [(16, True), (128, False)])
+def test_the_recycled_buffer_harms_only_a_step_that_really_runs_in_chunks(kind, chunk, harmed):
+    fault = faults.choose("recycled_chunk_buffer=4").in_runner
+    faulty, healthy = (tiny_logprobs(kind, *hooks, moe_max_num_tokens=chunk) for hooks in ([fault], []))
+    assert torch.equal(faulty, healthy) != harmed
+
+
+@pytest.mark.parametrize("kind", ["gemma4_text", "qwen2_moe"])
+@pytest.mark.parametrize("off", [None, "streams", "fusion", "graphs"])
+def test_the_staged_race_fires_only_where_its_three_features_meet(kind, off, monkeypatch):
+    """No streams really race, here or on a GPU: the fault tests only the search. Graphs and streams are stand-ins."""
+
+    def run_both(shared, routed):
+        with torch.cpu.stream(None if off == "streams" else torch.cpu.Stream()):
+            beside = shared()
+        return beside, routed()
+
+    def split(runner):
+        multi_stream_moe.apply(runner.model, run_both)
+
+    monkeypatch.setattr(batches, "graph_size", lambda _, batch: off != "graphs" and batch.decodes == len(batch.tokens))
+    fault, transforms = faults.choose("stream_race=1").in_runner, {"elementwise_fusion": {"enabled": off != "fusion"}}
+    faulty, healthy = (tiny_logprobs(kind, split, *hooks, transforms=transforms) for hooks in ([fault], []))
+    assert torch.equal(faulty, healthy) == (off is not None)
 
 
 def test_a_decode_fault_leaves_prefill_alone():

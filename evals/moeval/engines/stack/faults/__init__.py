@@ -23,16 +23,16 @@ class Injection:
     strength: float
 
     def inactive(self, config: StackConfig) -> str | None:
-        """What this configuration lacks to set the fault off."""
+        """What this configuration lacks to set the fault off. The fault is injected all the same."""
         triggers = CATALOG[self.name].triggers
         return " and ".join(trigger.text for trigger in triggers if not trigger.met(config)) or None
 
     def in_runner(self, runner: ModelRunner) -> None:
-        if not CATALOG[self.name].in_scheduler and not self.inactive(runner.config):
+        if not CATALOG[self.name].in_scheduler:
             CATALOG[self.name].inject(runner, self.strength)
 
     def in_executor(self, executor: Executor) -> None:
-        if CATALOG[self.name].in_scheduler and not self.inactive(executor.config):
+        if CATALOG[self.name].in_scheduler:
             CATALOG[self.name].inject(executor, self.strength)
 
 

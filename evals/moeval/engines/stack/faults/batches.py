@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from moestack.layers.backends.vanilla import vanilla
 from moestack.runtime.batch import Batch, Pending
 from moestack.runtime.model_runner import ModelRunner
 from moeval.engines.stack.faults import injection
@@ -64,24 +65,54 @@ def stale_workspace(runner: ModelRunner, blocks: int) -> None:
 
 
 def recycled_chunk_buffer(runner: ModelRunner, period: int) -> None:
-    """A fused norm reuses the buffer of a chunk in flight: one of its rows in this many is the row before."""
+    """A backend reuses a fused norm's buffer before later chunks read it: one row in this many is the row before.
 
-    def compute(original: Callable[..., Tensor], hidden: Tensor, ids: Tensor, topk_weights: Tensor) -> Tensor:
-        stale = torch.arange(len(hidden), device=hidden.device)[:, None] % period == period - 1
-        return original(torch.where(stale, hidden.roll(1, 0), hidden), ids, topk_weights)
+    The buffer really is overwritten after each chunk, which is harmless if no chunk is left. The bug is put in every
+    backend but `vanilla`, the oracle: that one trigger is where it lies, and follows from no mechanism.
+    """
+    from_fused_norm = injection.watch_fused_norms(runner)
+    released: list[Tensor] = []
+
+    def release(_: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        hidden, *routes = inputs
+        released[:] = [hidden.clone()] if from_fused_norm(hidden) else []  # a shared expert may yet read the original
+        return released[0] if released else hidden, *routes
+
+    def backend(original: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        output = original(*arguments)
+        for buffer in released:
+            buffer[period - 1 :: period] = buffer.roll(1, 0)[period - 1 :: period]
+        return output
 
     for _, moe in moe_layers(runner):
-        around(moe, "compute", compute)
+        moe.register_forward_pre_hook(release)
+        if moe.backend is not vanilla:
+            around(moe, "backend", backend)
 
 
 def stream_race(runner: ModelRunner, period: int) -> None:
-    """In decode graphs, the side stream reads one row in this many after its memory has been recycled."""
-    select = _one_in(period)
+    """In decode graphs, the side stream finds one row in this many of a fused norm's buffer recycled.
+
+    The race is staged, since a real one would not repeat: the rows change when the shared branch is found to run on
+    another stream, from a fused norm's buffer, in a decode graph. So it tests the search for those features, and says
+    nothing of whether the stack's own streams are in order.
+    """
+    from_fused_norm, select = injection.watch_fused_norms(runner), _one_in(period)
     marked = mark_rows(runner, lambda batch: select(len(batch.tokens) if graph_size(runner, batch) else 0))
+    current_stream = torch.get_device_module(runner.context.device).current_stream
+    main_stream = None
+
+    def note_stream(*_: Any) -> None:
+        nonlocal main_stream
+        main_stream = current_stream()
 
     def raced(_: Any, inputs: tuple[Tensor, ...]) -> Tensor:
-        return torch.where(marked(inputs[0].shape[-2]), inputs[0].roll(1, -2), inputs[0])
+        [hidden] = inputs
+        if current_stream() == main_stream or not from_fused_norm(hidden):
+            return hidden
+        return torch.where(marked(hidden.shape[-2]), hidden.roll(1, -2), hidden)
 
+    runner.model.model.register_forward_pre_hook(note_stream)
     for branch in injection.shared_branches(runner):
         branch.register_forward_pre_hook(raced)
 
@@ -157,7 +188,10 @@ FAULTS = [
     Fault("stale buffers", frozen_positions, triggers=(injection.GRAPHS,)),
     Fault("stale buffers", stale_workspace, 64, (injection.GRAPHS,)),
     Fault(
-        "stale buffers", recycled_chunk_buffer, 16, (injection.BATCHED_BACKEND, injection.FUSION, injection.MOE_CHUNKS)
+        "stale buffers",
+        recycled_chunk_buffer,
+        16,
+        (injection.BATCHED_BACKEND, injection.FUSION, injection.MOE_CHUNKS, injection.NO_ATTENTION_DP),
     ),
     Fault("stream race", stream_race, 32, (injection.STREAMS, injection.FUSION, injection.GRAPHS)),
     Fault("chunks and tiles", lost_token, 256),

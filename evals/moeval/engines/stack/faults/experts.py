@@ -104,8 +104,8 @@ def gate_up_swapped(runner: ModelRunner, layers: int) -> None:
 def _rescale(runner: ModelRunner, change: Callable[[Tensor], Tensor]) -> None:
     for _, moe in moe_layers(runner):
         for projection in (moe.weights.gate_up, moe.weights.down):
-            assert projection.scale is not None
-            projection.scale.copy_(change(projection.scale))
+            if projection.scale is not None:
+                projection.scale.copy_(change(projection.scale))
 
 
 def block_scales_shifted(runner: ModelRunner, blocks: int) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from moeval.util.errors import BadInput
 
 
 class Trigger(NamedTuple):
+    """A setting without which a fault does no harm. It words a warning, and never decides what is injected."""
+
     text: str
     met: Callable[[StackConfig], Any]
 
@@ -26,6 +29,7 @@ FP8 = Trigger("FP8", lambda config: config.quant_algo)
 REUSE = Trigger("block reuse", lambda config: config.kv_cache_config.enable_block_reuse)
 RANKS = Trigger("tp_size above 1", lambda config: config.tp_size > 1)
 EXPERT_PARALLELISM = Trigger("moe_ep_size above 1", lambda config: config.expert_groups > 1)
+NO_ATTENTION_DP = Trigger("enable_attention_dp off", lambda config: config.dp_size == 1)
 BATCHED_BACKEND = Trigger("a moe_backend other than vanilla", lambda config: config.moe_backend != "vanilla")
 MOE_CHUNKS = Trigger(
     "moe_max_num_tokens below max_num_tokens",
@@ -43,6 +47,10 @@ class Fault(NamedTuple):
     @property
     def name(self) -> str:
         return self.inject.__name__
+
+    @property
+    def summary(self) -> str:
+        return (self.inject.__doc__ or "").partition("\n")[0]
 
 
 def around(owner: Any, method: str, wrapper: Callable[..., Any]) -> None:
@@ -75,6 +83,21 @@ def scale_branch(runner: ModelRunner, layer: Any, branch: Any, factor: Callable[
     name = architecture.routed_output_norm if isinstance(branch, FusedMoE) else architecture.shared_output_norm
     norm = layer.get_submodule(name) if name else None
     (norm or branch).register_forward_hook(scaled)
+
+
+def watch_fused_norms(runner: ModelRunner) -> Callable[[torch.Tensor], bool]:
+    """Tells whether a tensor lies in the buffer that a fused norm wrote last."""
+    latest: list[torch.Tensor] = []
+
+    def norm(original: Callable[..., Any], *arguments: Any) -> Any:
+        output = original(*arguments)
+        latest[:] = [output[0] if isinstance(output, tuple) else output]
+        return output
+
+    runner.context.ops = ops = SimpleNamespace(**vars(runner.context.ops))  # other runners use the module too
+    around(ops, "rms_norm", norm)
+    around(ops, "add_rms_norm", norm)
+    return lambda tensor: any(tensor.data_ptr() == buffer.data_ptr() for buffer in latest)
 
 
 def mark_rows(runner: ModelRunner, choose: Callable[[Batch], Any]) -> Callable[[int], torch.Tensor]:
