@@ -1,4 +1,4 @@
-"""Planted faults and healthy configurations, judged on the same runs by moeval and by its peers' rules.
+"""Injected faults and healthy configurations, judged on the same runs by moeval and by its peers' rules.
 
 python benchmarks/detection.py canary     on a GPU
 python benchmarks/detection.py float32    then its misses again, in float32

@@ -108,7 +108,9 @@ def detection_plot() -> None:
         axes.axvline(margin, color="grey", linewidth=0.8)
         axes.text(margin, 1300, f"{gate} ", rotation=90, ha="right", va="top", color="grey")
     axes.axhline(1.5, color="black", linewidth=0.8, label="limit of the mean rule")
-    axes.set(xscale="symlog", xlim=(-0.1, 100), yscale="log", xlabel="points lost", ylabel="drift, times healthy")
+    axes.set(
+        xscale="symlog", xlim=(-0.1, 100), yscale="log", xlabel="points lost", ylabel="drift, times the noise floor"
+    )
     axes.legend(loc="upper left")
     figure.savefig(DOCS / "detection.png", dpi=110)
 

@@ -4,10 +4,14 @@ python benchmarks/streamed_reference.py FOLDER    writes 61 GB there, and needs 
 """
 
 import json
+import multiprocessing
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import psutil
@@ -16,8 +20,8 @@ import transformers
 import typer
 
 import true_shapes
-from moeval import MMLU, Stack, gate
-from moeval.engines.checkpoint import Model
+from moeval import MMLU, Generate, Reply, Stack, gate
+from moeval.engines.checkpoint import Checkpoint, Model
 from moeval.gate.case import Case, data_from_environment
 from moeval.refresh import recording
 from moeval.report import terminal
@@ -26,7 +30,7 @@ RESULT = Path(__file__).parent / "results" / "streamed_reference.json"
 
 
 class Watch:
-    """Time and memory from the first streamed layer on, so without generating the probes' tokens."""
+    """Time and memory from the end of generating the probes' tokens."""
 
     def __init__(self) -> None:
         self.started = 0.0
@@ -36,11 +40,27 @@ class Watch:
         if "by layer" not in stage:
             self.started = time.perf_counter()
             return
-        if not self.host_bytes:
-            torch.cuda.reset_peak_memory_stats()
         self.host_bytes.append(psutil.Process().memory_info().rss)
         if done in (1, total):
             print(f"{stage} {done}: {time.perf_counter() - self.started:.0f} s", flush=True)
+
+
+class StackElsewhere(Stack):
+    """Generates in a process of its own, as a server would, so that this one's GPU memory is the reference's alone."""
+
+    def open(self, checkpoint: Checkpoint, *, strict: bool = True, fault: str | None = None) -> Any:
+        def answer(requests: list[Generate], advance: Any) -> list[Reply]:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                replies = pool.submit(_answer, checkpoint.model, requests).result()
+            advance(len(requests))
+            return replies
+
+        return nullcontext(SimpleNamespace(max_length=8192, answer=answer))
+
+
+def _answer(model: Model, requests: list[Generate]) -> list[Reply]:
+    with Stack().open(Checkpoint(model)) as session:
+        return session.answer(requests, lambda _: None)
 
 
 def main(folder: Path, tokenizer: str = true_shapes.GRANITE) -> None:
@@ -50,7 +70,9 @@ def main(folder: Path, tokenizer: str = true_shapes.GRANITE) -> None:
         print("the checkpoint is written", flush=True)
         model, references = Model(name="random", path=Path(scratch)), Path(scratch) / "references"
         case = Case(model, Stack(), (MMLU(),), data_from_environment(), references, checks=("drift",))
-        [row] = recording.refresh(case, recording.Options(probes_only=True), watch := Watch())
+        [row] = recording.refresh(
+            replace(case, engine=StackElsewhere()), recording.Options(probes_only=True), watch := Watch()
+        )
         assert row.new.drift
         result: dict[str, Any] = {
             "device": torch.cuda.get_device_name(),
@@ -69,7 +91,7 @@ def main(folder: Path, tokenizer: str = true_shapes.GRANITE) -> None:
             judged = gate.check(replace(case, fault=fault))
             print(terminal.render(judged), flush=True)
             findings = {
-                f.path: f.model_dump(include={"scale", "ratio", "lower_bound", "healthy"})
+                f.phase: f.model_dump(by_alias=False, include={"scale", "ratio", "lower_bound", "noise_floor"})
                 for f in judged.tasks["mmlu"].drift
             }
             result[fault or "healthy"] = {"outcome": judged.outcome, **findings}

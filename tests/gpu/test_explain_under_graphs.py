@@ -18,10 +18,10 @@ def test_the_stream_race_takes_streams_fusion_and_graphs_with_the_backend_that_g
     found = explained("stream_race=8")
     transforms = {f"transforms.{name}.enabled" for name in ("multi_stream_moe", "elementwise_fusion")}
     assert set(found.culprits) == {*transforms, "cuda_graph_config.enabled", "moe_backend"}
-    assert (found.departure.layer, found.departure.module) == (0, "shared expert")
+    assert (found.divergence.layer, found.divergence.module) == (0, "shared expert")
 
 
 def test_a_nan_is_traced_to_where_it_began():
     found = explained("padding_nan")
     assert set(found.culprits) == {"cuda_graph_config.enabled", "moe_backend"}
-    assert (found.departure.layer, found.departure.module, found.departure.error) == (0, "experts", None)
+    assert (found.divergence.layer, found.divergence.module, found.divergence.error) == (0, "experts", None)

@@ -75,7 +75,7 @@ class TestGranite(AccuracySuite):
         result = gate.check(llama(), MMLU(samples=8))
         print(render(result), result.engine.counters, f"{result.seconds:.0f} s")
         [decode] = result.tasks["mmlu"].drift
-        assert decode.path == "decode"
+        assert decode.phase == "decode"
         assert not decode.failed
 
     def test_top_7_routing_fails(self, gate, llama):

@@ -9,14 +9,12 @@ from typing import Any, Protocol, Self
 from moeval.engines.checkpoint import Checkpoint
 from moeval.formats.capabilities import Capabilities, Traits
 from moeval.formats.precision import Precision
-from moeval.formats.requests import (
-    Advance,
-    Reply,
-    Request,
-)
+from moeval.formats.requests import Advance, Generate, Reply, Request, Score
 from moeval.formats.run import EngineReport, Phase
 from moeval.util.schema import parse
 from moeval.util.settings import merge
+
+__all__ = ["BuiltInSession", "Engine", "Generate", "Reply", "Score", "Session", "capabilities_of", "traits_of"]
 
 
 class Session(Protocol):

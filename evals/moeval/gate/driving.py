@@ -29,7 +29,7 @@ def measure(case: Case, checkpoint: Checkpoint, plans: Sequence[TaskPlan], progr
         started, capabilities = time.perf_counter(), capabilities_of(session)
         # Every round that needs no items comes first, in the order of a quick check, which ends there.
         drivers = [_TaskDriver(session, capabilities, plan, progress) for plan in plans]
-        if capabilities.flushes_cache and any(driver.tokens for driver in drivers):
+        if capabilities.flushes_cache and any(plan.questions for plan in plans):
             session.flush_cache()  # type: ignore[attr-defined]  # or prompts seen so far would not be computed again
         tasks = {driver.plan.task.name: driver.finish() for driver in drivers}
         seconds, report = time.perf_counter() - started, session.report()

@@ -10,7 +10,7 @@ import lm_eval.utils
 
 _compile = lm_eval.utils.env.from_string
 _remembered = functools.lru_cache(1024)(_compile)
-_patching = threading.RLock()  # of two overlapping patches, the later would restore the earlier for good
+_patching = threading.RLock()  # or one thread would take the patch away under another
 
 
 def _from_string(source: str, *args: Any, **kwargs: Any) -> Any:
@@ -20,8 +20,8 @@ def _from_string(source: str, *args: Any, **kwargs: Any) -> Any:
 @contextmanager
 def compiled_once() -> Iterator[None]:
     with _patching:
-        before, lm_eval.utils.env.from_string = lm_eval.utils.env.from_string, _from_string
+        lm_eval.utils.env.from_string = _from_string
         try:
             yield
         finally:
-            lm_eval.utils.env.from_string = before
+            vars(lm_eval.utils.env).pop("from_string", None)

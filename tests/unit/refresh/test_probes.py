@@ -148,7 +148,7 @@ def test_a_self_recorded_row_gets_every_rule(repository, refresh, floor):
 
 
 def test_a_self_recorded_row_keeps_the_distance_for_unrounded_logits(repository, refresh):
-    assert "with unrounded logits" in refresh(*ROW).output
+    assert "with float32 logits" in refresh(*ROW).output
     before = recorded(repository).mean_float32_floor
     refresh(*ROW, "--engine", "stack")
     assert recorded(repository).mean_float32_floor == pytest.approx(before)

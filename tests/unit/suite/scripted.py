@@ -16,25 +16,27 @@ from types import SimpleNamespace
 import moeval
 from moeval.engines.checkpoint import Checkpoint
 from moeval.engines.protocol import Engine
+from moeval.formats.capabilities import Traits
 from moeval.formats.precision import Precision
 from moeval.formats.result import Outcome, Result, ScoreFinding, TaskResult
-from moeval.suite import cache_keys
 from moeval.util import errors
 
 SLEEPER = [sys.executable, "-S", "-c", "import time; time.sleep(600)"]
 
 
 class Scripted(Engine):
+    traits = Traits(runs_only_our_code=True)
+
     def open(self, checkpoint, *, strict, fault=None):
         raise NotImplementedError
 
 
 class Custom(Scripted):
     name = "stack"
+    traits = Traits()
 
 
 def install():
-    cache_keys._FULLY_COVERED += (Scripted,)
     moeval.gate = sys.modules[__name__]
     cuda = SimpleNamespace(is_available=lambda: "UNUSABLE_CUDA" not in os.environ)
     version = SimpleNamespace(cuda=os.environ.get("UNUSABLE_CUDA") or None)  # empty for a build without it

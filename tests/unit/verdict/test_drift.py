@@ -90,7 +90,7 @@ def test_one_token_far_past_the_tail_limit_fails_alone(size, failed):
 
 
 @pytest.mark.parametrize(
-    ("pick", "failed"), [(ALTERNATIVE, False), (UNKNOWN, False), (FAR_ALTERNATIVE, True), (12345, True)]
+    ("chosen_token", "failed"), [(ALTERNATIVE, False), (UNKNOWN, False), (FAR_ALTERNATIVE, True), (12345, True)]
 )
 def test_a_pick_that_the_reference_rejects_is_drift_even_with_right_values(chosen_token, failed):
     chosen = np.full((32, 64), CHOSEN)

@@ -18,10 +18,16 @@ def packed(listed, width):
 
 
 def check(listed, width=20, reference=LIKELIEST, chosen=None):
-    new = {"top": packed(reference, 16), "floor_top_k": NOISE, "alternatives": [], "alternative_gaps": []}
+    new = {
+        "top": packed(reference, 16),
+        "floor_top_k": NOISE,
+        "logprobs": [reference[CHOSEN]] * LENGTH,
+        "alternatives": [],
+        "alternative_gaps": [],
+    }
     stored = probes(length=LENGTH)
     stored = stored.model_copy(update={"probes": [probe.model_copy(update=new) for probe in stored.probes]})
-    read = token_logprobs(moved(0.5, length=LENGTH), ["decode"], chosen)
+    read = token_logprobs(moved(0.5, length=LENGTH) + LOGPROB - reference[CHOSEN], ["decode"], chosen)
     return check_drift(stored, [r.model_copy(update={"top": packed(listed, width)}) for r in read], "decode", 1.5)
 
 

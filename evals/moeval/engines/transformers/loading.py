@@ -49,7 +49,8 @@ def free_memory(config: TransformersConfig) -> int:
         return psutil.virtual_memory().available
     gc.collect()  # an engine that has just closed may still hold its weights
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info()[0]
+    # One small tensor can pin a whole model's block, which torch then hands out again.
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 
 
 def total_memory(config: TransformersConfig) -> int:

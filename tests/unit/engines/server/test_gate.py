@@ -27,7 +27,7 @@ def references(tmp_path_factory):
     folder = tmp_path_factory.mktemp("references")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(probes, "TOKENS", 12)
-        refresh(case(Toy(), folder, SHORT, MATH), Options(healthy_distance=HEALTHY))
+        refresh(case(Toy(), folder, SHORT, MATH), Options(noise_floor=HEALTHY))
     return folder
 
 
@@ -137,7 +137,7 @@ def test_a_declared_tokenizer_is_the_one_used(tmp_path):
 
 def test_a_server_can_record_its_own_row(tmp_path, serve, monkeypatch):
     monkeypatch.setattr(probes, "TOKENS", 12)
-    refresh(case(serve("llama"), tmp_path, SHORT), Options(healthy_distance=HEALTHY))
+    refresh(case(serve("llama"), tmp_path, SHORT), Options(noise_floor=HEALTHY))
     task = gate.check(case(Toy(), tmp_path, SHORT)).tasks[SHORT.name]
     assert [finding.distance < 1e-6 for finding in task.drift] == [True, True]
 
