@@ -114,7 +114,8 @@ def test_outside_a_suite_the_plugin_does_and_imports_nothing(pytester):
             with pytest.raises(pytest.FixtureLookupError):
                 request.getfixturevalue("gate")
             loaded = {name for name in sys.modules if name.startswith(("moeval.", "torch", "lm_eval", "pydantic"))}
-            assert loaded == {"moeval.suite", "moeval.suite.base", "moeval.suite.options", "moeval.suite.plugin"}
+            plugin = {"moeval.suite", "moeval.suite.base", "moeval.suite.options", "moeval.suite.plugin"}
+            assert loaded == {"moeval.moved", *plugin}
     """)
     result = pytester.runpytest_subprocess("--disable-plugin-autoload", "-p", "moeval.suite.plugin")
     result.assert_outcomes(passed=1)
