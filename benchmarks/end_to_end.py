@@ -22,12 +22,14 @@ from lm_eval.models.huggingface import HFLM
 import card
 import stock
 import true_shapes
-from moeval import GSM8K, MMLU, Generate, Score, Stack, Task
+from moeval import GSM8K, MMLU, Generate, Stack, Task
 from moeval.engines.checkpoint import Checkpoint, Model
 from moeval.engines.stack.session import open_stack
+from moeval.formats.run import PHASES
 from moeval.gate.case import data_from_environment
 from moeval.tasks.loaded import LoadedTask, Question
 from moeval.tasks.scoring import score_item
+from moeval.verdict.drift import probe_request
 
 NEW_TOKENS = 256
 STACK = Stack(load_format="dummy", max_num_tokens=16384, kv_cache_config={"free_gpu_memory_fraction": 0.95})
@@ -109,7 +111,11 @@ def stack(tokenizer: str = true_shapes.GRANITE, profile: bool = False) -> None:
                 print(f"  an average step reaches {touched[0] / touched[1]:.0f} of the last layer's 128 experts")
                 prompts = [question.requests[0].prompt for question in questions[:: len(questions) // 32]]
                 probes.append(
-                    [Score(prompt[1:], prompt[:64], decode) for prompt in prompts for decode in (False, True)]
+                    [
+                        probe_request(prompt[1:], prompt[:64], phase, True, True)
+                        for prompt in prompts
+                        for phase in PHASES
+                    ]
                 )
             timed("--quick", lambda: list(map(answer, probes)))
             lengths = [len(question.requests[0].prompt) for question in questions]

@@ -150,6 +150,6 @@ def test_an_engine_of_ones_own_runs_from_the_command_that_is_printed(references)
     assert (outcome.exit_code, outcome.stdout.split()[0]) == (1, "REGRESSION")
 
 
-def test_a_fault_is_never_silently_left_unplanted(references):
-    with pytest.raises(BadInput, match="planted in the stack"):
+def test_a_fault_is_never_silently_left_out(references):
+    with pytest.raises(BadInput, match="injected into the stack"):
         gate.check(case(Toy(), references, SHORT, fault="anything"))
