@@ -19,6 +19,6 @@ ibm-granite/granite-3.1-1b-a400m-instruct:
       protocol:
         num_fewshot: 5
         max_gen_toks: 256
-      recorded: '2026-12-26'
-      evidence: evidence/gsm8k/ibm-granite-granite-3-1-1b-a400m-instruct-bfloat16-15dbb86b.json
-      sha256: 15dbb86b62c1fbc07c11ece174faf8b71fe938395c5d5ad47e4c85ff0c615c96
+      recorded: '2026-12-29'
+      evidence: evidence/gsm8k/ibm-granite-granite-3-1-1b-a400m-instruct-bfloat16-c100c9de.json
+      sha256: c100c9debcab0f4b16d1b4cc4b02cb570507911d56e60b508a000b8399628d6e
