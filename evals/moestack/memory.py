@@ -21,6 +21,11 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
+def held_for_reuse(device: torch.device) -> int:
+    """An earlier model's weights lie in one block, which a small tensor can keep from the driver but not from torch."""
+    return 0 if device.type == "cpu" else torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
 def peak_of(work: Callable[[], object], device: torch.device) -> int:
     """The GPU memory that `work` needs for a while, beyond what it keeps."""
     torch.cuda.empty_cache()

@@ -143,7 +143,7 @@ def _refuse_too_large(outline: Any, routed_bytes: int, dtype: torch.dtype, devic
     need, remedy = f"the weights need {memory.gib(needed)}", "set quant_algo to FP8_BLOCK_SCALES, or raise tp_size"
     if needed > total:
         raise CannotRun(f"{need}, and {device} has {memory.gib(total)}; {remedy}")
-    if needed > (free := memory.free_memory(device)):
+    if needed > (free := memory.free_memory(device) + memory.held_for_reuse(device)):
         raise Failed(
             f"{need}, and {memory.gib(free)} is free on {device}; something else holds the rest of its "
             f"{memory.gib(total)}. Free it, or {remedy}"

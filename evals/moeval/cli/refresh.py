@@ -154,7 +154,7 @@ def _lines(row: "Refreshed") -> Iterator[str]:
         yield f"{key.task}: new row, {new}"
     else:
         yield from terminal.task_lines(key.task, row.against_old)
-        yield f"  old {row.old.row.accuracy:.2f}, new {new}"
+        yield f"  old {row.old.row.accuracy:.2f}, new {new}" if measured.items else "  no items were run"
     if row.new.taken_from:
         yield f"  taken from {row.new.taken_from}"
     if row.objection:

@@ -136,7 +136,7 @@ def _judge(measured: TaskRun, old: Reference | None) -> TaskResult:
     score = 100 * fmean(item.score for item in common) if common else None
     shared = measured.model_copy(update={"items": common, "score": score})
     on_shared = judge(shared, old, checks=checks)
-    if common or on_shared.outcome is Outcome.ERROR:
+    if common or not measured.items or on_shared.outcome is Outcome.ERROR:
         return on_shared
     by_score = judge(measured, replace(old, evidence=None))
     outcome = Outcome.of([*filter(None, [by_score.score]), *on_shared.drift])
