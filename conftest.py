@@ -17,5 +17,5 @@ if not GPUS:
 def pytest_collection_modifyitems(items):
     """The plugin acts on the `gpu` marker only inside an AccuracySuite; the kernel tests use it too."""
     for item in items:
-        if not is_case(item) and (need := gpus.need_of(item)) and (lacking := need.lacking(GPUS)):
+        if not is_case(item) and (requested := gpus.request_of(item)) and (lacking := requested.lacking(GPUS)):
             item.add_marker(pytest.mark.skip(reason=lacking))

@@ -40,7 +40,7 @@ def write_nights(folder: Path, samples: list[Record]) -> None:
         session = PytestRun(folder / manifest.night / str(shard), manifest)
         session.save()
         (session.folder / "cases").mkdir()
-        for index, record in enumerate(own):  # not Session.store, which waits for the disk each time
+        for index, record in enumerate(own):  # not PytestRun.store, which waits for the disk each time
             (session.folder / "cases" / f"{index}.json").write_text(record.model_dump_json())
 
 

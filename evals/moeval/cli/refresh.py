@@ -102,21 +102,21 @@ def _given(context: Any, allowed: set[str], mode: str) -> set[str]:
 
 
 def _for_tests(arguments: list[str], options: "Options", list_unused: bool) -> int:
-    from moeval.suite import planning
+    from moeval.suite import collecting
 
     # Before lm-eval is imported, so that a mistyped path is named at once.
-    plan = planning.plan(arguments, recording=not list_unused)
-    from moeval.refresh import needs, recording
+    collected = collecting.collect(arguments, recording=not list_unused)
+    from moeval.refresh import for_tests, recording
 
-    needed, unseen = needs.gather(plan)
-    asking = {test for test, _ in plan.cases}
+    needed, unseen = for_tests.gather(collected)
+    asking = {test for test, _ in collected.cases}
     # Most tests that assert on their result stop there, which is no fault of theirs.
     cut_short = [test for test in unseen if test.test in asking and not test.unreachable]
     _print(f"not followed: {test.test}: {test.why}" for test in unseen if test not in cut_short)
     if cut_short:
         _print([f"{len(cut_short)} stopped after a gate.check, and may hold another; the first: {cut_short[0].test}"])
     if list_unused:
-        rows = list(needs.unused(needed, unseen, (case.references for _, case in plan.cases)))
+        rows = list(for_tests.unused(needed, unseen, (case.references for _, case in collected.cases)))
         _print([*rows, f"{len(rows)} unused rows"])
         return 0
     lacking = [test for test in unseen if not (test.skipped or test in cut_short)]

@@ -10,11 +10,21 @@ from moeval.engines.checkpoint import Checkpoint
 from moeval.formats.capabilities import Capabilities, Traits
 from moeval.formats.precision import Precision
 from moeval.formats.requests import Advance, Generate, Reply, Request, Score
-from moeval.formats.run import EngineReport, Phase
+from moeval.formats.run import UNSEEN_WEIGHTS, EngineReport, Phase
 from moeval.util.schema import parse
 from moeval.util.settings import merge
 
-__all__ = ["BuiltInSession", "Engine", "Generate", "Reply", "Score", "Session", "capabilities_of", "traits_of"]
+__all__ = [
+    "BuiltInSession",
+    "Engine",
+    "Generate",
+    "Reply",
+    "Score",
+    "Session",
+    "capabilities_of",
+    "traits_of",
+    "weights_of",
+]
 
 
 class Session(Protocol):
@@ -34,6 +44,10 @@ class BuiltInSession:
     def drift_paths(self) -> tuple[Phase, ...]:
         """For a user's session that wraps this one."""
         return self.capabilities.phases
+
+    @drift_paths.setter
+    def drift_paths(self, phases: Sequence[Phase]) -> None:
+        self.capabilities = replace(self.capabilities, phases=tuple(phases))
 
 
 class Engine(Protocol):
@@ -70,12 +84,21 @@ def capabilities_of(session: Session) -> Capabilities:
     return replace(stated, phases=tuple(getattr(session, "drift_paths", stated.phases)))
 
 
+def weights_of(session: Session, report: EngineReport, checkpoint: Checkpoint) -> str:
+    """For a run's provenance. A user's wrapper states nothing, but hands on the report of the session inside it."""
+    if report.settings.get("load_format") == "dummy":
+        return "random"
+    own = capabilities_of(session).runs_checkpoint or report.name in ("stack", "transformers")
+    return checkpoint.fingerprint() if own else UNSEEN_WEIGHTS
+
+
 def traits_of(engine: Engine) -> Traits:
-    """An engine that states none gets those that its settings imply."""
+    """Those that it states, and those that its settings imply in any engine's spelling."""
     stated, settings = getattr(engine, "traits", None), engine.settings
+    stated = stated if isinstance(stated, Traits) else Traits()
     return replace(
-        stated if isinstance(stated, Traits) else Traits(),
-        tokenizer=settings.get("tokenizer"),
-        random_weights=settings.get("load_format") == "dummy",
-        uses_local_gpu=not settings.get("url") and settings.get("device") != "cpu",
+        stated,
+        tokenizer=stated.tokenizer or settings.get("tokenizer"),
+        random_weights=stated.random_weights or settings.get("load_format") == "dummy",
+        uses_local_gpu=stated.uses_local_gpu and not settings.get("url") and settings.get("device") != "cpu",
     )

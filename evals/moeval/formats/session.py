@@ -24,7 +24,7 @@ class Call(Frozen):
     references: str | None = None  # the folder, as seen from where pytest ran
     checkpoint_dtype: str
     extra_acc_spec: str | None = None
-    probes: dict[str, str] = {}  # for each task, a digest of the probes that the run's readings are of
+    probes: dict[str, str] = {}  # for each task, a digest of the probes that the run scored
 
 
 class Summary(Frozen):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from moeval.engines.checkpoint import Checkpoint
 from moeval.engines.protocol import traits_of
@@ -55,9 +54,10 @@ def check(case: Case, progress: Progress = silent, keep: Callable[[Run], object]
             checks=case.checks,
             tasks_in_case=len(case.tasks),
             by_item=task.items is not None,
+            decode=checkpoint.tokenizer.decode,
         )
-        result.notes.extend(missing.get(task.name, notes[task.name]))
-        results[task.name] = _annotate(result, reference, measured, checkpoint.tokenizer)
+        result.notes.extend(missing.get(task.name, notes[task.name]) + _other_weights(reference, measured))
+        results[task.name] = result
     return _result(case, checkpoint, results, measured)
 
 
@@ -98,16 +98,10 @@ def _not_comparable(work: TaskPlan, reference: Reference | None) -> TaskResult |
     return TaskResult(outcome=Outcome.NOT_COMPARABLE, reference=reference.location, notes=[reason]) if reason else None
 
 
-def _annotate(result: TaskResult, reference: Reference | None, measured: Run, tokenizer: Any) -> TaskResult:
-    """Adds what the verdict cannot know: the text of tokens, and where the weights came from."""
-    for finding in result.drift:
-        for moved in finding.worst:
-            chosen = [] if moved.rejected_token is None else [[moved.rejected_token]]
-            moved.text.extend(tokenizer.decode(part) for part in [moved.tokens[:-1], moved.tokens[-1:], *chosen])
+def _other_weights(reference: Reference | None, measured: Run) -> list[str]:
     evidence = reference.evidence if reference else None
-    if evidence and len({evidence.provenance.weights, measured.provenance.weights} - {UNSEEN_WEIGHTS}) > 1:
-        result.notes.append("the weight files differ from those that the reference was recorded with")
-    return result
+    differ = evidence and len({evidence.provenance.weights, measured.provenance.weights} - {UNSEEN_WEIGHTS}) > 1
+    return ["the weight files differ from those that the reference was recorded with"] if differ else []
 
 
 def _result(case: Case, checkpoint: Checkpoint, tasks: dict[str, TaskResult], measured: Run | None) -> Result:

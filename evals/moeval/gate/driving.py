@@ -7,10 +7,10 @@ from statistics import fmean
 from typing import Any
 
 from moeval.engines.checkpoint import Checkpoint
-from moeval.engines.protocol import Session, capabilities_of, traits_of
+from moeval.engines.protocol import Session, capabilities_of, traits_of, weights_of
 from moeval.formats.capabilities import Capabilities
 from moeval.formats.requests import Reply, Request, share_forward_passes
-from moeval.formats.run import UNSEEN_WEIGHTS, Run, TaskRun
+from moeval.formats.run import Run, TaskRun
 from moeval.gate import provenance
 from moeval.gate.asking import ask, generated_tokens
 from moeval.gate.case import Case
@@ -18,7 +18,7 @@ from moeval.gate.planning import TaskPlan
 from moeval.tasks.scoring import chance, refuse_lost_marker, score_item
 from moeval.util.errors import BadInput
 from moeval.util.progress import Progress
-from moeval.verdict.check import Check, Round, Setting
+from moeval.verdict.check import AskContext, Check, Round
 
 
 def measure(case: Case, checkpoint: Checkpoint, plans: Sequence[TaskPlan], progress: Progress, *, strict: bool) -> Run:
@@ -33,9 +33,7 @@ def measure(case: Case, checkpoint: Checkpoint, plans: Sequence[TaskPlan], progr
             session.flush_cache()  # type: ignore[attr-defined]  # or prompts seen so far would not be computed again
         tasks = {driver.plan.task.name: driver.finish() for driver in drivers}
         seconds, report = time.perf_counter() - started, session.report()
-    weights = "random" if traits.random_weights else UNSEEN_WEIGHTS
-    if capabilities.runs_checkpoint and not traits.random_weights:
-        weights = checkpoint.fingerprint()
+        weights = "random" if traits.random_weights else weights_of(session, report, checkpoint)
     return Run(
         model=case.model.name,
         precision=case.engine.precision(checkpoint),
@@ -55,8 +53,10 @@ class _TaskDriver:
         self.tokens = 0
         self._kept: dict[str, Any] = {"quantiser": capabilities.quantiser, "observed": {}}
         prompts = {item: question.requests[0].prompt for item, question in plan.prompts.items()}
-        setting = Setting(plan.task.name, plan.reference, prompts, capabilities, bool(plan.questions), plan.reviewing)
-        self._rounds = {check: check.ask(setting) for check in plan.checks}
+        context = AskContext(
+            plan.task.name, plan.reference, prompts, capabilities, bool(plan.questions), plan.reviewing
+        )
+        self._rounds = {check: check.ask(context) for check in plan.checks}
         self._waiting = {check: round_ for check in plan.checks if (round_ := self._advance(check, None))}
 
     def finish(self) -> TaskRun:

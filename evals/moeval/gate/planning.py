@@ -66,7 +66,7 @@ def build_questions(task: LoadedTask, ids: Sequence[str], progress: Progress) ->
 def plan(case: Case, task: LoadedTask, reference: Reference | None, progress: Progress) -> TaskPlan:
     checks = [check for check in registry.load(case.checks) if reference or not check.needs.reference]
     prompted = list(dict.fromkeys(item for check in checks for item in check.prompts(reference, task.subset)))
-    if case.quick and not prompted:
+    if case.quick and not prompted and all(check.needs.reference for check in checks):
         raise BadInput(
             f"the {' and '.join(case.checks)} check alone needs probes, "
             f"and {task.name} has no reference with any; refresh it"

@@ -41,8 +41,8 @@ def accept(results: Path, references: Path | None, options: Options) -> Iterator
         store, (record, run, probes) = stores[folder], _typical(own, key.task)
         measured, old = run.tasks[key.task], replacing.old_row(store, key)
         if measured.token_logprobs and (probes is None or probes != (old and old.probes_digest)):
-            raise BadInput(f"{store.file(key.task)}: {key.model} has other probes than night {night.name} read")
-        drift = old.drift if old else None  # a night that did not read the probes leaves them as they were
+            raise BadInput(f"{store.file(key.task)}: {key.model} has other probes than night {night.name} scored")
+        drift = old.drift if old else None  # a night that did not score the probes leaves them as they were
         new = Recording(
             measured, run.engine, run.provenance, old.probes_digest if old else None, drift, "self-recorded", record.id
         )
@@ -53,7 +53,7 @@ def accept(results: Path, references: Path | None, options: Options) -> Iterator
             and not row.objection
             and not (row.keeps_probes and options.noise_floor is None)
         ):
-            drift = self_recorded.reread(drift, measured.token_logprobs, run.precision.dtype, options.noise_floor)
+            drift = self_recorded.rescored(drift, measured.token_logprobs, run.precision.dtype, options.noise_floor)
             row = replace(row, new=replace(new, drift=drift))
         yield row if row.objection or options.dry_run else replacing.write(store, row, options)
 

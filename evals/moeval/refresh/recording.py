@@ -68,7 +68,9 @@ def refresh_task(
     work = TaskPlan(task, questions, old, [DriftCheck()] if prompts else [], prompts, reviewing=True)
     run = _median_run(case, checkpoint, work, progress)
     measured = run.tasks[task.name]
-    recording = Recording(measured, run.engine, run.provenance, old.probes_digest if old else None)
+    # The reference model needs no old probes to vouch for it. Another engine that cannot be asked them needs a reason.
+    reviewed = old.probes_digest if old and (prompts or by_reference) else None
+    recording = Recording(measured, run.engine, run.provenance, reviewed)
     recording = recording if by_reference else replace(recording, source="self-recorded")
     row = replace(replacing.review(key, recording, old, options), replaces=replaced.row if replaced else None)
     if row.objection or options.dry_run:

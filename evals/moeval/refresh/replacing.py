@@ -39,7 +39,7 @@ class Recording:
     measured: TaskRun
     engine: EngineReport
     provenance: Provenance
-    probes_read: str | None  # the digest of the probes that the run was to read
+    probes_scored: str | None  # the digest of the probes that the run was asked to score
     drift: Probes | None = None
     source: Source = "transformers"
     taken_from: str | None = None  # the node id of the case, if a night's run was accepted
@@ -81,7 +81,7 @@ def write(store: Store, row: Refreshed, options: Options) -> Refreshed:
     """Reviews again under the lock, since another refresh may have replaced the row meanwhile."""
     try:
         store.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(store.folder / ".refresh.lock"):
+        with FileLock(store.refresh_lock):
             current = old_row(store, row.key)
             if (current and current.row) != row.replaces:
                 # The reason was given for another row.
@@ -103,8 +103,8 @@ def _objection(new: Recording, old: Reference, against_old: TaskResult) -> str |
             return f"it lacks {dropped} of the old row's items"
         if edited := other_golds(items, old):
             return f"{len(edited)} of its items have other gold answers, such as {edited[0]}"
-        if old.drift and not against_old.drift and new.probes_read != old.drift.digest:
-            return "it has not read the old row's probes"
+        if old.drift and not against_old.drift and new.probes_scored != old.drift.digest:
+            return "it has not scored the old row's probes"
     elif _other_weights(new, old):
         return "the weights differ from the old row's"
     return None
@@ -117,7 +117,7 @@ def _other_weights(new: Recording, old: Reference) -> bool:
 def _as_scored_on(old: Reference | None, new: Recording) -> TaskRun:
     """The run, with log-probabilities only if they are of `old`'s probes. New probes of the same tokens serve too."""
     wanted = old.probes_digest if old else None
-    if new.probes_read == wanted:
+    if new.probes_scored == wanted:
         return new.measured
     same = new.drift.probes if new.drift and new.drift.digest == wanted else []
     token_logprobs = [
@@ -129,7 +129,7 @@ def _as_scored_on(old: Reference | None, new: Recording) -> TaskRun:
 
 def _judge(measured: TaskRun, old: Reference | None) -> TaskResult:
     """Judges on the items that both rows hold. With none in common, the two scores and the old probes remain."""
-    checks = None if measured.token_logprobs else ("score", "paired")
+    checks = ("score", "paired", *["drift"] * bool(measured.token_logprobs))
     if old is None or not old.items:
         return judge(measured, old, checks=checks)
     common = [item for item in measured.items if not incomparable([item], [], old)]
@@ -138,15 +138,16 @@ def _judge(measured: TaskRun, old: Reference | None) -> TaskResult:
     on_shared = judge(shared, old, checks=checks)
     if common or not measured.items or on_shared.outcome is Outcome.ERROR:
         return on_shared
-    by_score = judge(measured, replace(old, evidence=None))
+    by_score = judge(measured, replace(old, evidence=None), checks=("score",))
     outcome = Outcome.of([*filter(None, [by_score.score]), *on_shared.drift])
     return by_score.model_copy(update={"drift": on_shared.drift, "outcome": outcome})
 
 
 def _record(store: Store, row: Refreshed, reason: str | None) -> Path:
     """Under the folder's lock, so a temporary file can only be a killed refresh's, and a new file only ours."""
-    for abandoned in store.folder.rglob(f".*.{'[0-9a-f]' * 32}.tmp"):
-        abandoned.unlink()
+    for place in ("", "evidence/[!.]*/"):  # not in the hidden folders where others test that they can write
+        for abandoned in store.folder.glob(f"{place}.*.{'[0-9a-f]' * 32}.tmp"):
+            abandoned.unlink()
     folder = store.folder / "evidence" / row.key.task
     before = set(folder.glob("*"))
     try:

@@ -48,7 +48,7 @@ def record(
     token_logprobs = [logprobs_of(question.id, phase, reply) for question, reply in zip(chosen, replies, strict=True)]
     # The generated values stand wherever scoring reveals none.
     made = [
-        _as_read(Probe(**probe.identity, logprobs=list(reply.logprobs), floor_logprob=0), [scored])
+        _as_scored(Probe(**probe.identity, logprobs=list(reply.logprobs), floor_logprob=0), [scored])
         for probe, reply, scored in zip(continued, generated, token_logprobs, strict=True)
     ]
     kept = Probes(
@@ -62,14 +62,16 @@ def record(
     return _with_floors(kept, before, given, float32_logits=all(scored.float32_logits for scored in token_logprobs))
 
 
-def reread(before: Probes, token_logprobs: Sequence[TokenLogprobs], dtype: str, given: float | None) -> Probes:
+def rescored(before: Probes, token_logprobs: Sequence[TokenLogprobs], dtype: str, given: float | None) -> Probes:
     """The same probes with these log-probabilities."""
-    made = [_as_read(probe, [scored for scored in token_logprobs if scored.id == probe.id]) for probe in before.probes]
+    made = [
+        _as_scored(probe, [scored for scored in token_logprobs if scored.id == probe.id]) for probe in before.probes
+    ]
     kept = before.model_copy(update={"dtype": dtype, "coverage": None, "probes": made})
     return _with_floors(kept, before, given, float32_logits=token_logprobs[0].float32_logits)
 
 
-def _as_read(probe: Probe, token_logprobs: list[TokenLogprobs]) -> Probe:
+def _as_scored(probe: Probe, token_logprobs: list[TokenLogprobs]) -> Probe:
     first = token_logprobs[0]  # prefill, where the engine has it
     logprobs = [probe.logprobs[i] if i in first.missing else round(value, 6) for i, value in enumerate(first.logprobs)]
     read: dict[str, Any] = {"logprobs": logprobs, "top": None, "alternatives": [], "alternative_gaps": []}

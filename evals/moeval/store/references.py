@@ -42,6 +42,7 @@ def _collector_paused() -> Iterator[None]:
 class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.refresh_lock = folder / ".refresh.lock"  # held from a row's last review until it is written
 
     def file(self, task: str) -> Path:
         return self.folder / f"{task}.yaml"
@@ -52,10 +53,10 @@ class Store:
         files.require_writable_folder(self.folder / "evidence" / task)
         with files.writing(self.file(task)):
             files.require_writable(files.link_target(self.file(task)))
-        lock = self._lock_file(task)
-        files.require_writable(lock)
-        if lock.exists() and not os.access(lock, os.W_OK):  # it is opened in place, and may be another user's
-            raise BadInput(f"cannot write {lock}: Permission denied")
+        for lock in (self._lock_file(task), self.refresh_lock):
+            files.require_writable(lock)
+            if lock.exists() and not os.access(lock, os.W_OK):  # it is opened in place, and may be another user's
+                raise BadInput(f"cannot write {lock}: Permission denied")
 
     def find(self, key: RowKey, *, with_evidence: bool = True) -> Reference | None:
         """Takes no lock, so a read-only folder will do.
@@ -146,8 +147,8 @@ class Store:
         if index is None:
             return None, None
         row, unknown_keys = parsed[index]
-        if unknown_keys and (rival := key.find(rows[index + 1 :])) is not None:  # such a key may name a precision
-            warnings.append(f"{locations[index + 1 + rival]} matches too, and is not used")
+        if unknown_keys and (later := key.find(rows[index + 1 :])) is not None:  # such a key may name a precision
+            warnings.append(f"{locations[index + 1 + later]} matches too, and is not used")
         return index, Reference(row, locations[index], warnings=(*unknown_keys, *warnings))
 
     def _inside(self, relative: str, location: str) -> Path:

@@ -46,9 +46,9 @@ class GpuRequest:
         return f"needs {wanted}; found {found or 'none'}"
 
 
-def require(need: GpuRequest, gpus: Sequence[Gpu]) -> None:
+def require(requested: GpuRequest, gpus: Sequence[Gpu]) -> None:
     """Raises Unavailable if the cards are absent, and a plain EngineError if they cannot be listed."""
-    if (lacking := need.lacking(gpus)) is None:
+    if (lacking := requested.lacking(gpus)) is None:
         return
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if not (gpus or hidden) and (listing := _listing()) and listing.returncode not in (0, *_NO_GPU):
@@ -57,13 +57,13 @@ def require(need: GpuRequest, gpus: Sequence[Gpu]) -> None:
     raise Unavailable(lacking)
 
 
-def need_of(item: pytest.Item) -> GpuRequest | None:
+def request_of(item: pytest.Item) -> GpuRequest | None:
     """What satisfies all the test's `gpu` markers, its class's too."""
     try:
-        needs = [astuple(GpuRequest(*mark.args, **mark.kwargs)) for mark in item.iter_markers("gpu")]
+        requests = [astuple(GpuRequest(*mark.args, **mark.kwargs)) for mark in item.iter_markers("gpu")]
     except TypeError:
         raise BadInput("the gpu marker takes the numbers count (1 or more), memory_gb and min_sm") from None
-    return GpuRequest(*map(max, zip(*needs, strict=True))) if needs else None
+    return GpuRequest(*map(max, zip(*requests, strict=True))) if requests else None
 
 
 def visible() -> list[Gpu]:

@@ -41,8 +41,8 @@ class CaseRunner:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         with _as_pytest_outcomes():
-            if is_case(item) and (need := gpus.need_of(item)):
-                gpus.require(need, self._gpus())
+            if is_case(item) and (requested := gpus.request_of(item)):
+                gpus.require(requested, self._gpus())
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
@@ -75,18 +75,20 @@ class CaseRunner:
 
     def _judge(self, item: pytest.Item, case: Case) -> Result:
         __tracebackhide__ = True
-        attempt, need = self._attempt, gpus.need_of(item)
+        attempt, requested = self._attempt, gpus.request_of(item)
         if not attempt.asked:
             attempt.earlier = list(worker_config_of(self._config).reusable.get(item.nodeid, []))
         attempt.asked += 1
         cache_key = cache_keys.of_process(self._config.rootpath)
         if self._option.moeval_in_process:
-            attempt.add(*work.check(case, cache_key | {"GPUs": "not leased"}, [], need is not None, None))
+            attempt.add(*work.check(case, cache_key | {"GPUs": "not leased"}, [], requested is not None, None))
             return attempt.calls[-1].result
         minutes = item.stash.get(selection.MINUTES, self._option.moeval_timeout)
-        with self._lease(case, need) as leased:
+        with self._lease(case, requested) as leased:
             cache_key["GPUs"] = ", ".join(gpu.name for gpu in leased)
-            call = functools.partial(work.check, case, cache_key, attempt.earlier, need is not None, self._terminal)
+            call = functools.partial(
+                work.check, case, cache_key, attempt.earlier, requested is not None, self._terminal
+            )
             visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.selector for gpu in leased)} if self._gpus() else {}
             ending = self._isolation.run(call, 60 * minutes - attempt.seconds, visible)
         log = "".join(f"{printable(line)}\n" for line in ending.log.splitlines())
@@ -97,12 +99,12 @@ class CaseRunner:
         return attempt.calls[-1].result
 
     @contextmanager
-    def _lease(self, case: Case, need: gpus.GpuRequest | None) -> Iterator[list[gpus.Gpu]]:
+    def _lease(self, case: Case, requested: gpus.GpuRequest | None) -> Iterator[list[gpus.Gpu]]:
         """A case with no marker would take a GPU if it saw one, so it leases one too."""
-        if not self._gpus() or (need is None and not traits_of(case.engine).uses_local_gpu):
+        if not self._gpus() or (requested is None and not traits_of(case.engine).uses_local_gpu):
             yield []
             return
-        with lease(self._gpus(), need or gpus.GpuRequest(), self._option.moeval_cases_per_gpu or 1) as leased:
+        with lease(self._gpus(), requested or gpus.GpuRequest(), self._option.moeval_cases_per_gpu or 1) as leased:
             yield leased
 
 

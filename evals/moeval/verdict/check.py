@@ -16,7 +16,7 @@ class Needs(NamedTuple):
     reference: bool = True
 
 
-class Setting(NamedTuple):
+class AskContext(NamedTuple):
     """What a check may know as it names its requests."""
 
     task: str
@@ -35,7 +35,7 @@ class Round(NamedTuple):
 Rounds = Generator[Round, list[Reply], Any]
 
 
-class Trial(NamedTuple):
+class JudgeContext(NamedTuple):
     """What a check judges."""
 
     run: TaskRun
@@ -43,6 +43,7 @@ class Trial(NamedTuple):
     checks: Collection[str]
     tasks_in_case: int = 1
     by_item: bool = False  # the items were named one by one: each is shown, and any that is lost fails
+    decode: Callable[[list[int]], str] | None = None  # tokens to text, to show them
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Check:
         """The items whose prompts it builds on. `sample` gives any number of the task's."""
         return []
 
-    def ask(self, setting: Setting) -> Rounds:
+    def ask(self, context: AskContext) -> Rounds:
         """Yields rounds, and is sent each one's replies. What it returns is kept in the run."""
         yield from ()
 
@@ -82,7 +83,7 @@ class Check:
         """The run's fields for what `ask` returned."""
         return {} if returned is None else {"observed": {self.name: returned}}
 
-    def judge(self, trial: Trial) -> Judgement:
+    def judge(self, context: JudgeContext) -> Judgement:
         raise NotImplementedError
 
     def describe(self, result: TaskResult) -> Sequence[Statement]:

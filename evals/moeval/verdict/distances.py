@@ -34,7 +34,9 @@ def top_changes(reference: TopLists, measured: TopLists) -> TopChanges:
     changes = np.where(same.any(2), np.abs(found - reference.logprobs), fallen)[:, :ranks]
     intruders = (measured.tokens >= 0) & ~same.any(1)
     changes += (intruders * np.maximum(measured.logprobs - _edge(reference), 0))[:, :ranks]
-    compared = (reference.tokens[:, :ranks] >= 0) & measured.listed[:, :ranks]
+    # A token that may be listed under an unidentified name would count as unchanged, and dilute the rest.
+    hidden = ~same.any(2) & (fallen == 0) & (measured.tokens == top_k.UNIDENTIFIED).any(1, keepdims=True)
+    compared = ((reference.tokens >= 0) & ~hidden)[:, :ranks] & measured.listed[:, :ranks]
     return TopChanges(changes * compared, compared)
 
 

@@ -9,8 +9,8 @@ from moeval.formats.requests import Reply, Score, Tokens
 from moeval.formats.result import DriftFinding, TaskResult
 from moeval.formats.run import PHASES, Phase, TokenLogprobs
 from moeval.util.errors import EngineError
-from moeval.verdict.check import Check, Judgement, Round, Rounds, Setting, Statement, Trial, some
-from moeval.verdict.drift_rules import check_drift, unreadable
+from moeval.verdict.check import AskContext, Check, JudgeContext, Judgement, Round, Rounds, Statement, some
+from moeval.verdict.drift_rules import check_drift, too_few_scored
 
 
 class DriftCheck(Check):
@@ -19,21 +19,21 @@ class DriftCheck(Check):
     def prompts(self, reference: Reference | None, sample: Callable[[int], list[str]]) -> list[str]:
         return [probe.id for probe in reference.probes] if reference else []
 
-    def ask(self, setting: Setting) -> Rounds:
+    def ask(self, context: AskContext) -> Rounds:
         """The probes alone are exactly what `--quick` asks, so whatever fails that fails a full check."""
-        probes = setting.reference.probes if setting.reference else []
-        if probes and not setting.capabilities.phases:
+        probes = context.reference.probes if context.reference else []
+        if probes and not context.capabilities.phases:
             raise EngineError(
-                f"{setting.task}'s reference has drift probes, and this engine gives no log-probabilities of tokens; "
+                f"{context.task}'s reference has drift probes, and this engine gives no log-probabilities of tokens; "
                 'leave the check out with --checks score,paired or checks=("score", "paired")'
             )
-        asked = [(probe, phase) for probe in probes for phase in setting.capabilities.phases]
+        asked = [(probe, phase) for probe in probes for phase in context.capabilities.phases]
         requests = [
-            (p.id, probe_request(setting.prompts[p.id], p.tokens, phase, bool(p.float32_floor), bool(p.top)))
+            (p.id, probe_request(context.prompts[p.id], p.tokens, phase, bool(p.float32_floor), bool(p.top)))
             for p, phase in asked
         ]
         scored = []
-        for among_items in [False] * (not setting.reviewing) + [True] * setting.items_run if asked else []:
+        for among_items in [False] * (not context.reviewing) + [True] * context.items_run if asked else []:
             replies = yield Round(requests, among_items)
             scored += [logprobs_of(p.id, phase, r, among_items) for (p, phase), r in zip(asked, replies, strict=True)]
         return scored
@@ -41,18 +41,23 @@ class DriftCheck(Check):
     def kept(self, returned: Any) -> Mapping[str, Any]:
         return {"token_logprobs": returned}
 
-    def judge(self, trial: Trial) -> Judgement:
-        reference, scored, quantiser = trial.reference, trial.run.token_logprobs, trial.run.quantiser
+    def judge(self, context: JudgeContext) -> Judgement:
+        reference, scored, quantiser = context.reference, context.run.token_logprobs, context.run.quantiser
         if not (reference and (probes := reference.drift) and (origin := reference.row.moeval)):
             return Judgement()
         phases = [phase for phase in PHASES if any(each.phase == phase for each in scored)] or list(PHASES)
         rounds = list(filter(None, ([s for s in scored if s.among_items == among] for among in (False, True)))) or [[]]
-        if reasons := [why for phase in phases for each in rounds if (why := unreadable(probes, each, phase))]:
+        if reasons := [why for phase in phases for each in rounds if (why := too_few_scored(probes, each, phase))]:
             return Judgement(errors=list(dict.fromkeys(reasons)))
         findings = [
             _gravest([check_drift(probes, each, phase, origin.drift_multiple, quantiser) for each in rounds])
             for phase in phases
         ]
+        for moved in (moved for finding in findings for moved in finding.worst):
+            chosen = [] if moved.rejected_token is None else [[moved.rejected_token]]
+            moved.text.extend(
+                map(context.decode, [moved.tokens[:-1], moved.tokens[-1:], *chosen]) if context.decode else ()
+            )
         return Judgement(
             fields={"drift": findings, "coverage": probes.coverage}, notes=_notes(findings, probes, quantiser)
         )

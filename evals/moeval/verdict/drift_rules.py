@@ -51,7 +51,7 @@ class _OnScale(NamedTuple):
         return {probe for probe, beyond in zip(self.probes, self.distances > limits, strict=True) if beyond}
 
 
-def unreadable(stored: Probes, token_logprobs: Sequence[TokenLogprobs], phase: Phase) -> str | None:
+def too_few_scored(stored: Probes, token_logprobs: Sequence[TokenLogprobs], phase: Phase) -> str | None:
     """Why these log-probabilities are too few to judge, if they are."""
     by_id = {scored.id: scored for scored in token_logprobs if scored.phase == phase}
     compared = total = 0

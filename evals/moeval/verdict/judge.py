@@ -1,13 +1,13 @@
 """Judges one task's run by the checks that were chosen."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from moeval.formats.evidence import Reference
 from moeval.formats.result import Outcome, TaskResult
 from moeval.formats.run import TaskRun
 from moeval.verdict import registry
-from moeval.verdict.check import Trial
+from moeval.verdict.check import JudgeContext
 from moeval.verdict.comparable import incomparable, scored_differently, unchecked_key
 from moeval.verdict.score import wilson_interval
 
@@ -19,27 +19,32 @@ def judge(
     checks: Collection[str] | None = None,
     tasks_in_case: int = 1,
     by_item: bool = False,
+    decode: Callable[[list[int]], str] | None = None,
 ) -> TaskResult:
-    """With no reference, a check that needs none can fail the task, and cannot pass it."""
     fields = _measurement(run) | {"reference": reference and reference.location}
     if reference and (reason := incomparable(run.items, [], reference) or scored_differently(run.items, reference)):
         return TaskResult(outcome=Outcome.NOT_COMPARABLE, notes=[reason], **fields)
-    trial = Trial(run, reference, registry.names() if checks is None else checks, tasks_in_case, by_item)
-    judgements = [check.judge(trial) for check in registry.load(trial.checks) if reference or not check.needs.reference]
+    context = JudgeContext(
+        run, reference, registry.names() if checks is None else checks, tasks_in_case, by_item, decode
+    )
+    usable = [check for check in registry.load(context.checks) if reference or not check.needs.reference]
+    judgements = [check.judge(context) for check in usable]
     for judgement in judgements:
         fields |= judgement.fields
     result = TaskResult(outcome=Outcome.ERROR, stated=[f for each in judgements for f in each.stated], **fields)
     if errors := [error for judgement in judgements for error in judgement.errors]:
         return result.model_copy(update={"notes": errors})
 
-    outcome = Outcome.of(result.findings)
+    # Without a reference a check can show that an engine is wrong, and not that it is right.
+    alone = [
+        f for check, each in zip(usable, judgements, strict=True) if not check.needs.reference for f in each.stated
+    ]
+    outcome = Outcome.of([finding for finding in result.findings if finding.failed or finding not in alone])
     notes = _row_notes(reference) if reference else ["there is no reference"]
     if reference and unchecked_key(run.items, reference):
         notes.append("the row has no digests of its gold answers, so a small change to the answer key would go unseen")
     notes += [note for judgement in judgements for note in judgement.notes]
-    if reference is None:
-        outcome = Outcome.worst([outcome, Outcome.MEASURED])
-    elif outcome is Outcome.MEASURED:
+    if reference and outcome is Outcome.MEASURED:
         why = (
             "a model that guesses would pass this reference too" if result.findings else "the row supports none of them"
         )

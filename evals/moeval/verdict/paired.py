@@ -8,7 +8,7 @@ import scipy
 
 from moeval.formats.item_ids import split_id
 from moeval.formats.result import Change, Interval, Outcome, PairedFinding, TaskResult
-from moeval.verdict.check import Check, Judgement, Needs, Statement, Trial, some
+from moeval.verdict.check import Check, JudgeContext, Judgement, Needs, Statement, some
 
 ALPHA = 0.0006  # for a case; its tasks share it
 POWER = 0.8
@@ -20,8 +20,8 @@ class PairedCheck(Check):
     name = "paired"
     needs = Needs(items=True)
 
-    def judge(self, trial: Trial) -> Judgement:
-        run, reference = trial.run, trial.reference
+    def judge(self, context: JudgeContext) -> Judgement:
+        run, reference = context.run, context.reference
         if not (run.items and reference and reference.items):
             return Judgement()
 
@@ -30,8 +30,8 @@ class PairedCheck(Check):
 
         old = {item.id: upright(reference.items[item.id].score) for item in run.items}
         new = {item.id: upright(item.score) for item in run.items}
-        finding = check_paired(old, new, ALPHA / trial.tasks_in_case, run.chance / 100)
-        if trial.by_item:
+        finding = check_paired(old, new, ALPHA / context.tasks_in_case, run.chance / 100)
+        if context.by_item:
             finding = finding.model_copy(update={"failed": bool(finding.lost), "could_fail": any(old.values())})
         changes = [
             Change(
@@ -42,7 +42,7 @@ class PairedCheck(Check):
                 new_text=item.text,
             )
             for item in sorted(run.items, key=lambda item: split_id(item.id))
-            if trial.by_item or item.score != reference.items[item.id].score
+            if context.by_item or item.score != reference.items[item.id].score
         ]
         return Judgement(fields={"paired": finding, "changes": changes})
 

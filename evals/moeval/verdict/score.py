@@ -7,7 +7,7 @@ import scipy
 
 from moeval.formats.result import Interval, ScoreFinding, TaskResult
 from moeval.formats.row import Row
-from moeval.verdict.check import Check, Judgement, Needs, Statement, Trial
+from moeval.verdict.check import Check, JudgeContext, Judgement, Needs, Statement
 
 _z = NormalDist().inv_cdf
 
@@ -16,9 +16,13 @@ class ScoreCheck(Check):
     name = "score"
     needs = Needs(items=True)
 
-    def judge(self, trial: Trial) -> Judgement:
-        run, reference = trial.run, trial.reference
-        if run.score is None or reference is None or (trial.by_item and reference.items and "paired" in trial.checks):
+    def judge(self, context: JudgeContext) -> Judgement:
+        run, reference = context.run, context.reference
+        if (
+            run.score is None
+            or reference is None
+            or (context.by_item and reference.items and "paired" in context.checks)
+        ):
             return Judgement()
         expected = reference.row.accuracy
         if reference.items:  # its score on the run's own items

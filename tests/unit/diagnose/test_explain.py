@@ -89,7 +89,7 @@ def test_a_healthy_configuration_has_nothing_to_explain():
     assert explain() == (0, Explanation(failure=None, runs=1))
 
 
-def test_a_nan_departs():
+def test_a_nan_diverges():
     exact = np.ones((8, 4), np.float32)
     found = compare(3, "attention", Outputs(np.where(np.eye(8, 4), np.nan, exact), exact, exact), None)
     assert (found.error, found.tokens) == (None, 4)

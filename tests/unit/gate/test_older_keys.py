@@ -6,9 +6,9 @@ import pytest
 
 from moeval import Stack, Task, Transformers, gate
 from moeval.formats.result import Outcome
-from moeval.refresh import needs
+from moeval.refresh import for_tests
 from moeval.refresh.recording import Options, refresh
-from moeval.suite.planning import Collected
+from moeval.suite.collecting import Collected
 from moeval.util.errors import BadInput
 from unit.engines.cases import case
 from unit.engines.checkpoints import FP8_BLOCKS, MODELOPT_FP8, described
@@ -27,8 +27,8 @@ def judged(case):
 
 
 def unused(case):
-    needed, unseen = needs.gather(Collected([("test", case)]))
-    return [line.rpartition(": ")[0] for line in needs.unused(needed, unseen, [case.references])]
+    needed, unseen = for_tests.gather(Collected([("test", case)]))
+    return [line.rpartition(": ")[0] for line in for_tests.unused(needed, unseen, [case.references])]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_transformers_is_offered_only_for_a_row_that_it_can_record(tmp_path, fil
     served = on(described(tmp_path / "model", **files), Toy(**declared), tmp_path)
     [offered] = gate.check(served).next_commands
     assert ("--engine" not in offered) == by_transformers
-    [need], _ = needs.gather(Collected([("test", served)]))
+    [need], _ = for_tests.gather(Collected([("test", served)]))
     if by_transformers:
         assert isinstance(need.recording()[0].engine, Transformers)
     else:

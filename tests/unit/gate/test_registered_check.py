@@ -27,15 +27,15 @@ class Repeats(Check):
     def prompts(self, reference, sample):
         return sample(1)
 
-    def ask(self, setting):
-        [(item, prompt)] = setting.prompts.items()
+    def ask(self, context):
+        [(item, prompt)] = context.prompts.items()
         [first] = yield Round([(item, Score(prompt, (7,)))])
         again = [(item, Score(prompt, first.tokens))]
         replies = (yield Round(again, among_items=True)) + (yield Round(again))
         return [reply.logprobs[0] for reply in replies]
 
-    def judge(self, trial):
-        gap = abs(trial.run.observed[self.name][0] - trial.run.observed[self.name][1])
+    def judge(self, context):
+        gap = abs(context.run.observed[self.name][0] - context.run.observed[self.name][1])
         found = StatedFinding(failed=gap > self.limit, label="again", text="two <looks>", figures={"gap": gap})
         return Judgement([found], notes=["it looked twice"])
 
@@ -45,7 +45,7 @@ def check(monkeypatch):
     monkeypatch.setitem(registry.CHECKS, "repeats", f"{__name__}:Repeats")
 
     def run(*words):
-        given = ["check", "canary", "--task", "canary_choice", "--samples", "2", "--json", *map(str, words)]
+        given = ["check", "canary", "--task", "canary_choice", "--samples", "8", "--json", *map(str, words)]
         return Result.model_validate(json.loads(CliRunner().invoke(app, given, catch_exceptions=False).stdout))
 
     return run
@@ -53,7 +53,10 @@ def check(monkeypatch):
 
 def test_it_runs_in_rounds_and_reaches_the_text_the_table_junit_and_the_page(check, tmp_path, monkeypatch):
     assert registry.quick() == ("drift", "repeats")
-    assert check("--checks", "score,repeats", "--references", canary.REFERENCES).outcome == "PASS"
+    outcomes = [
+        check("--checks", names, "--references", canary.REFERENCES).outcome for names in ("score,repeats", "repeats")
+    ]
+    assert outcomes == ["PASS", "MEASURED"]
     monkeypatch.setattr(Repeats, "limit", -1)
     result = check("--checks", "repeats", "--references", canary.REFERENCES)
     assert (result.outcome, result.tasks["canary_choice"].items) == ("REGRESSION", 0)
@@ -73,3 +76,9 @@ def test_it_runs_in_rounds_and_reaches_the_text_the_table_junit_and_the_page(che
 def test_with_no_reference_it_can_fail_a_case_and_cannot_pass_it(check, tmp_path, monkeypatch, limit, outcome):
     monkeypatch.setattr(Repeats, "limit", limit)
     assert check("--no-reference", "--references", tmp_path).outcome == outcome
+
+
+def test_a_refresh_is_reviewed_without_it(check, tmp_path):
+    words = ["refresh", "canary", "--task", "canary_choice", "--samples", "2", "--engine", "stack"]
+    statuses = [CliRunner().invoke(app, [*words, "--references", str(tmp_path)]).exit_code for _ in range(2)]
+    assert statuses == [0, 0]

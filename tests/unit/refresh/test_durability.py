@@ -75,7 +75,7 @@ def test_a_slower_refresh_is_judged_against_the_row_that_was_written_meanwhile(s
 def test_a_slower_refresh_does_not_replace_probes_that_it_never_read(store):
     slower, options = reviewed(store, "model", 40, reason=None)
     replacing.write(store, replace(slower, new=replace(slower.new, drift=builders.probes())), options)
-    assert "it has not read the old row's probes" in replacing.write(store, slower, options).objection
+    assert "it has not scored the old row's probes" in replacing.write(store, slower, options).objection
     assert store.find(key("model")).probes
 
 

@@ -48,7 +48,7 @@ def test_a_changed_night_becomes_the_reference_only_with_a_reason(repository, re
     (repository / "test_suite.py").write_text(SUITE)
     file = repository / "references" / "canary_choice.yaml"
     refresh(*ROW)
-    trusted = file.read_text()
+    recorded = file.read_text()
     fewer = refresh(*ROW, "--samples", "4")
     assert (fewer.exit_code, "it lacks 12 of the old row's items" in fewer.output) == (1, True)
     assert night("narrow", "-k", "narrow") == ["PASS"]
@@ -63,7 +63,7 @@ def test_a_changed_night_becomes_the_reference_only_with_a_reason(repository, re
         assert "it fails against the old row" in failing.output
         assert "taken from test_suite.py::TestCanary::test_wide" in failing.output
         assert refresh("--from", "results", "--reason", "new kernel", "--dry-run").exit_code == 0
-        assert file.read_text() == trusted
+        assert file.read_text() == recorded
         assert refresh("--from", "results", "--reason", "new kernel").exit_code == 0
     [row] = read_yaml(file)["canary"]
     assert (row["num_samples"], row["moeval"]["source"], row["moeval"]["reason"]) == (16, "self-recorded", "new kernel")
@@ -73,7 +73,7 @@ def test_a_changed_night_becomes_the_reference_only_with_a_reason(repository, re
 
     monkeypatch.setattr("moeval.refresh.probes.TOKENS", 3)
     refresh(*ROW, "--reason", "back")
-    with pytest.raises(BadInput, match="has other probes than night reverted read"):
+    with pytest.raises(BadInput, match="has other probes than night reverted scored"):
         refresh("--from", "results", "--reason", "stale")
 
 
@@ -91,7 +91,7 @@ def test_a_first_reference_comes_from_a_measured_night_but_never_from_a_fault(re
         refresh("--from", "results", "--reason", "even so")
 
 
-def test_a_passing_case_is_taken_into_its_suites_own_folder_with_the_given_distance(repository, refresh, monkeypatch):
+def test_a_passing_case_is_taken_into_its_suites_own_folder_with_the_given_floor(repository, refresh, monkeypatch):
     def probes():
         [file] = repository.glob("own/evidence/*/*[0-9a-f].json")
         return Evidence.model_validate_json(file.read_bytes()).drift.probes

@@ -110,6 +110,13 @@ def test_another_answer_key_replaces_a_row_only_with_a_reason(repository, refres
     assert refresh(*ROW, "--reason", "a corrected key").exit_code == 0
 
 
+def test_an_engine_that_cannot_be_asked_the_old_probes_needs_a_reason_to_replace_them(repository, refresh, monkeypatch):
+    refresh(*ROW, "--probes-only")
+    splits = canary_tasks.splits("canary_choice")
+    monkeypatch.setattr(canary_tasks, "splits", lambda _: splits | {"train": splits["train"][::-1]})
+    assert "it has not scored the old row's probes" in refresh(*ROW, "--engine", "stack").output
+
+
 def test_an_unwritable_folder_is_noticed_before_anything_runs(repository, refresh, monkeypatch):
     (repository / "references/evidence").write_text("a file, where a folder is needed")
     monkeypatch.delattr(Transformers, "open")
@@ -147,7 +154,7 @@ def test_a_self_recorded_row_gets_every_rule(repository, refresh, floor):
     assert [finding.tail_failed for finding in judged(QUICK, fault="wrong_pick=2").drift] == [False, True]
 
 
-def test_a_self_recorded_row_keeps_the_distance_for_unrounded_logits(repository, refresh):
+def test_a_self_recorded_row_keeps_the_floor_for_float32_logits(repository, refresh):
     assert "with float32 logits" in refresh(*ROW).output
     before = recorded(repository).mean_float32_floor
     refresh(*ROW, "--engine", "stack")
@@ -156,11 +163,11 @@ def test_a_self_recorded_row_keeps_the_distance_for_unrounded_logits(repository,
 
 
 @pytest.mark.parametrize(("unrounded", "given", "kept"), [(True, None, 0.001), (True, 0.05, 0.05), (False, None, None)])
-def test_a_row_taken_from_a_night_asks_for_unrounded_logits_only_if_the_night_had_them(unrounded, given, kept):
+def test_a_row_taken_from_a_night_asks_for_float32_logits_only_if_the_night_had_them(unrounded, given, kept):
     before = builders.probes()
     finer = [probe.model_copy(update={"float32_floor": NoiseFloor(floor_logprob=0.001)}) for probe in before.probes]
     token_logprobs = [
         scored.model_copy(update={"float32_logits": unrounded}) for scored in builders.token_logprobs(builders.moved())
     ]
-    after = self_recorded.reread(before.model_copy(update={"probes": finer}), token_logprobs, "bfloat16", given)
+    after = self_recorded.rescored(before.model_copy(update={"probes": finer}), token_logprobs, "bfloat16", given)
     assert after.mean_float32_floor == (kept and pytest.approx(kept))

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from moeval.suite import planning
+from moeval.suite import collecting
 from moeval.util.yamlfile import read_yaml
 
 
@@ -16,11 +16,11 @@ def test_the_default_tests_leave_out_what_is_waived_or_does_not_fit(workflow, py
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
     arguments = shlex.split(workflow["on"]["workflow_dispatch"]["inputs"]["tests"]["default"])
-    plan = planning.plan([*arguments, "-p", "no:cacheprovider"], recording=True)
-    skipped = {test.model: test.why for test in plan.unseen if test.skipped}
+    collected = collecting.collect([*arguments, "-p", "no:cacheprovider"], recording=True)
+    skipped = {test.model: test.why for test in collected.unseen if test.skipped}
     assert "needs two GPUs" in skipped["canary"]
     assert "needs a GPU with 80 GB" in skipped["google/gemma-4-26B-A4B-it"]
-    assert {case.model.name for _, case in plan.cases} & set(skipped) == {"canary"}
+    assert {case.model.name for _, case in collected.cases} & set(skipped) == {"canary"}
 
 
 def test_recorded_rows_are_proposed_even_if_another_was_refused(workflow):

@@ -173,7 +173,7 @@ def test_answers_are_optional_limited_and_checked(stored, monkeypatch):
 
 
 @pytest.mark.parametrize("outside", ["../kept.json", "evidence/../../kept.json", "{parent}/kept.json", "evidence/link"])
-def test_no_evidence_path_leads_outside(tmp_path, outside):
+def test_no_evidence_phase_leads_outside(tmp_path, outside):
     (kept := tmp_path / "kept.json").write_text("{}")
     store = Store(tmp_path / "references")
     record(store, key())

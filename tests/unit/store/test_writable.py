@@ -54,3 +54,9 @@ def test_a_store_needs_every_place_that_a_record_writes_to(tmp_path, name, targe
     (tmp_path / name).symlink_to(target)
     with pytest.raises(BadInput, match="cannot write"):
         Store(tmp_path).require_writable("task")
+
+
+def test_the_folders_own_lock_is_tried_too(tmp_path):
+    (tmp_path / ".refresh.lock").mkdir()
+    with pytest.raises(BadInput, match=r"cannot write .*refresh\.lock"):
+        Store(tmp_path).require_writable("gsm8k")

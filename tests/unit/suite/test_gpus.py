@@ -15,10 +15,12 @@ from moeval.util.errors import BadInput
 pytestmark = pytest.mark.usefixtures("cards")
 
 
-def free(need, cases_per_gpu=1):
+def free(requested, cases_per_gpu=1):
     """Whether a lease would be granted without waiting."""
     with ExitStack() as held:
-        return bool(leases._take([gpu for gpu in gpus.visible() if need.met_by(gpu)], need, cases_per_gpu, held))
+        return bool(
+            leases._take([gpu for gpu in gpus.visible() if requested.met_by(gpu)], requested, cases_per_gpu, held)
+        )
 
 
 @pytest.mark.parametrize(
@@ -59,9 +61,11 @@ def book_at_random(seed, folder):
     chance, visible = random.Random(seed), gpus.visible()
     chance.shuffle(visible)
     for _ in range(5):
-        need = chance.choice([GpuRequest(), GpuRequest(count=2), GpuRequest(count=3), GpuRequest(count=2, min_sm=90)])
-        with lease(visible, need) as leased:
-            assert len(leased) == need.count
+        requested = chance.choice(
+            [GpuRequest(), GpuRequest(count=2), GpuRequest(count=3), GpuRequest(count=2, min_sm=90)]
+        )
+        with lease(visible, requested) as leased:
+            assert len(leased) == requested.count
             for gpu in leased:
                 (folder / gpu.uuid).mkdir()  # fails if another holds the card
             time.sleep(0.005)

@@ -92,7 +92,7 @@ def test_neither_a_second_try_nor_resuming_it_hides_a_regression(project):
     assert project.statuses() == {"a": "REGRESSION"}
 
 
-def test_the_order_of_the_import_path_counts_as_code(tmp_path):
+def test_the_order_of_the_import_phase_counts_as_code(tmp_path):
     first, second = str(tmp_path / "first"), str(tmp_path / "second")
     assert cache_keys._code((first, second)) != cache_keys._code((second, first))
 

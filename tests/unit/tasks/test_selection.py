@@ -39,7 +39,7 @@ def test_naming_the_default_metric_leaves_the_protocol_alone(tmp_path, name, met
     assert task.protocol.metric == stored
 
 
-def test_include_path_cannot_redefine_a_built_in_task(tmp_path):
+def test_include_phase_cannot_redefine_a_built_in_task(tmp_path):
     (own := tmp_path / "own").mkdir()
     (own / "mine.yaml").write_text("task: gsm8k\ndataset_path: json\n")
     with pytest.raises(BadInput, match="defines 'gsm8k', which is built in"):

@@ -31,9 +31,9 @@ def items(scores, leaf="task"):
     ]
 
 
-def task_run(chosen, token_logprobs=(), chance=0.0):
+def task_run(chosen, scored=(), chance=0.0):
     score = 100 * fmean(item.score for item in chosen) if chosen else None
-    return TaskRun(protocol=PROTOCOL, score=score, items=chosen, token_logprobs=list(token_logprobs), chance=chance)
+    return TaskRun(protocol=PROTOCOL, score=score, items=chosen, token_logprobs=list(scored), chance=chance)
 
 
 def run(**tasks):
@@ -41,14 +41,14 @@ def run(**tasks):
     return Run(model="m", precision=precision, engine=ENGINE, provenance=PROVENANCE, seconds=1, tasks=tasks)
 
 
-def probes(count=32, length=64, healthy=HEALTHY, p99=0.1):
+def probes(count=32, length=64, floor=HEALTHY, p99=0.1):
     columns = {
         "tokens": [CHOSEN] * length,
         "logprobs": [LOGPROB] * length,
         "alternatives": [[ALTERNATIVE, FAR_ALTERNATIVE]] * length,
         "alternative_gaps": [[0.1, 9.0]] * length,
     }
-    made = [Probe(id=f"task/{row}", digest=f"{row:08x}", floor_logprob=healthy, **columns) for row in range(count)]
+    made = [Probe(id=f"task/{row}", digest=f"{row:08x}", floor_logprob=floor, **columns) for row in range(count)]
     return Probes(dtype="float32", asked_for=count, floor_from=[], floor_p99=p99, coverage=None, probes=made)
 
 

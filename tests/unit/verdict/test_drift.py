@@ -48,22 +48,22 @@ def test_it_fails_past_the_multiple_whichever_way_values_move():
 
 
 def test_float32_rounding_is_not_drift():
-    exact = probes(healthy=1e-7, p99=1e-6)
+    exact = probes(floor=1e-7, p99=1e-6)
     assert [check(np.full((32, 64), change), exact).failed for change in (5e-5, 2e-4)] == [False, True]
 
 
 @pytest.mark.parametrize(("p99", "limit"), [(0.1, 3.0), (0.001, 1.0)])
-def test_two_probes_with_a_ruined_token_fail_though_the_mean_does_not(p99, limit):
-    def with_ruined(rows, size):
+def test_two_probes_with_a_outlying_token_fail_though_the_mean_does_not(p99, limit):
+    def with_outliers(rows, size):
         changes = moved()
         changes[rows, [5, 9]] = size
         return check(changes, probes(p99=p99))
 
-    finding = with_ruined([3, 20], 1.01 * limit)
+    finding = with_outliers([3, 20], 1.01 * limit)
     assert (finding.failed, finding.tail_probes, finding.lower_bound < 1.5) == (True, ["task/3", "task/20"], True)
     assert {(token.probe, token.position) for token in finding.worst[:2]} == {("task/3", 5), ("task/20", 9)}
-    assert not with_ruined([3, 20], 0.99 * limit).failed
-    assert not with_ruined([3, 3], 1.01 * limit).failed
+    assert not with_outliers([3, 20], 0.99 * limit).failed
+    assert not with_outliers([3, 3], 1.01 * limit).failed
 
 
 @pytest.mark.parametrize("count", [2, 5, 12])
@@ -75,7 +75,7 @@ def test_a_few_probes_that_are_wrong_throughout_fail_by_the_tail_rule(count):
     assert changes.max() < finding.tail_limit
 
 
-def test_probes_that_are_noisy_when_healthy_are_not_ruined_by_that_noise():
+def test_probes_that_are_noisy_when_healthy_are_not_outlying_by_that_noise():
     noisy = [p.model_copy(update={"floor_logprob": p.floor_logprob * 30}) for p in STORED.probes[:2]]
     changes = moved()
     changes[:2] *= 30
@@ -92,14 +92,14 @@ def test_one_token_far_past_the_tail_limit_fails_alone(size, failed):
 @pytest.mark.parametrize(
     ("chosen_token", "failed"), [(ALTERNATIVE, False), (UNKNOWN, False), (FAR_ALTERNATIVE, True), (12345, True)]
 )
-def test_a_pick_that_the_reference_rejects_is_drift_even_with_right_values(chosen_token, failed):
+def test_a_chosen_token_that_the_reference_rejects_is_drift_even_with_right_values(chosen_token, failed):
     chosen = np.full((32, 64), CHOSEN)
     chosen[:2, 10] = chosen_token
     assert check(moved(), chosen=chosen).failed is failed
 
 
 @pytest.mark.parametrize(("probability", "failed"), [(0.6, False), (0.99, True)])
-def test_without_alternatives_a_pick_is_rejected_by_the_probability_that_the_token_leaves(probability, failed):
+def test_without_alternatives_a_chosen_token_is_rejected_by_the_probability_that_the_token_leaves(probability, failed):
     bare = {"alternatives": [], "alternative_gaps": [], "logprobs": [np.log(probability)] * 64}
     stored = STORED.model_copy(update={"probes": [probe.model_copy(update=bare) for probe in STORED.probes]})
     chosen = np.full((32, 64), CHOSEN)
@@ -107,7 +107,7 @@ def test_without_alternatives_a_pick_is_rejected_by_the_probability_that_the_tok
     assert check(np.full((32, 64), LOGPROB - np.log(probability)), stored, chosen=chosen).failed is failed
 
 
-def test_unread_tokens_neither_count_as_change_nor_dilute_it():
+def test_missing_tokens_neither_count_as_change_nor_dilute_it():
     changes = moved(1.6)
     changes[:, :16] = -0.5
     partial = [scored.model_copy(update={"missing": list(range(16))}) for scored in token_logprobs(changes, ["decode"])]
@@ -129,9 +129,7 @@ def test_a_shrinking_lead_shows_in_log_odds_while_the_log_probability_barely_mov
 
 @pytest.mark.parametrize("measured", [False, True])
 @pytest.mark.parametrize("claimed", [False, True])
-def test_the_distance_for_unrounded_logits_applies_only_where_the_row_has_it_and_the_engine_kept_them(
-    measured, claimed
-):
+def test_the_floor_for_float32_logits_applies_only_where_the_row_has_it_and_the_engine_kept_them(measured, claimed):
     finer = NoiseFloor(floor_logprob=HEALTHY / 4, floor_log_odds=1) if measured else None
     stored = STORED.model_copy(
         update={"probes": [p.model_copy(update={"float32_floor": finer}) for p in STORED.probes]}

@@ -56,11 +56,17 @@ def test_a_token_that_the_engine_could_not_name_is_not_taken_for_a_fallen_one():
     assert not check(LIKELIEST, reference=renamed).failed
 
 
+def test_tokens_that_the_engine_could_not_name_do_not_dilute_the_rest():
+    named = {token: value for token, value in lowered(2 * NOISE).items() if token % 3 == 1}
+    assert check(named | {top_k.UNIDENTIFIED: LIKELIEST[101]}).failed
+    assert not check({CHOSEN: LOGPROB, top_k.UNIDENTIFIED: LIKELIEST[100]}).top_k
+
+
 def test_a_list_of_one_token_is_no_comparison():
     assert not check(LIKELIEST, 1).top_k
 
 
-def test_picking_the_references_likeliest_token_is_right_even_if_the_probe_forces_another():
+def test_choosing_the_references_likeliest_token_is_right_even_if_the_probe_forces_another():
     forced_second = LIKELIEST | {CHOSEN: -9.0, 100: -0.1}
     outcomes = [
         check(forced_second, 20, forced_second, np.full((32, LENGTH), chosen_token)).failed

@@ -62,16 +62,16 @@ def test_any_one_check_fails_the_task(run, reference, failing):
         [HEALTHY[0].model_copy(update={"missing": list(range(64))}), *HEALTHY[1:]],
     ],
 )
-def test_missing_readings_are_an_error_unless_drift_is_left_out(incomplete):
+def test_missing_token_logprobs_are_an_error_unless_drift_is_left_out(incomplete):
     run = task_run(items(SCORES), incomplete)
     assert judge(run, FULL).outcome is Outcome.ERROR
     assert judge(run, FULL, checks=("score", "paired")).outcome is Outcome.PASS
 
 
 def test_what_a_pass_did_not_cover_is_said():
-    one_ruined = moved()
-    one_ruined[4] = 2
-    result = judge(task_run(items(SCORES), token_logprobs(one_ruined, ["decode"])), FULL)
+    one_outlier = moved()
+    one_outlier[4] = 2
+    result = judge(task_run(items(SCORES), token_logprobs(one_outlier, ["decode"])), FULL)
     assert ["not checked in prefill" in result.notes[1], "task/4 is an outlier" in result.notes[2]] == [True, True]
 
 

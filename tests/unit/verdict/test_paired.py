@@ -65,7 +65,7 @@ def test_the_interval_covers_the_true_difference(count, expected):
     assert np.average((low <= truth) & (truth <= high), weights=times) >= 0.95
 
 
-def test_it_is_blind_on_too_few_items_or_at_chance():
+def test_it_has_no_power_on_too_few_items_or_at_chance():
     assert not check([1] * 10, [1] * 10).could_fail
     assert check([1] * 10, [1] * 10).smallest_drop is None
     at_chance = [1, 0, 0, 0] * 250

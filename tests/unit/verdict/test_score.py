@@ -32,7 +32,7 @@ def test_it_fails_just_past_the_threshold_and_only_on_the_worse_side():
 
 
 @pytest.mark.parametrize("row", [{"accuracy": 0}, {"threshold": 0}, {"sigma": 5000}, {"accuracy": 27, "chance": 25}])
-def test_a_threshold_that_a_guesser_clears_is_blind(row):
+def test_a_threshold_that_a_guesser_clears_has_no_power(row):
     assert not check(50, **row).could_fail
 
 

@@ -1,4 +1,4 @@
-"""Whether a module's output departs from the trusted engine's on the same input, and at which expert."""
+"""Whether a module's output diverges from the reference model's on the same input, and at which expert."""
 
 from typing import Annotated, NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from moeval.util.schema import Frozen, stored_as
 
-MEAN_MULTIPLE = 2.5  # of the trusted engine's own error against float32
+MEAN_MULTIPLE = 2.5  # of the reference model's own error against float32
 TOKEN_MULTIPLE = 5  # of its largest error on one token
 FLOOR = 1e-4  # a relative error that float32 rounding stays under
 _LEAST_WITNESSES = 4
@@ -18,7 +18,7 @@ class Divergence(Frozen):
     expert: int | None = None
     error: float | None = None  # relative, on the worst token; None for NaN
     noise_floor: Annotated[float | None, stored_as("healthy")] = None
-    tokens: int = 0  # that departed, of `compared`
+    tokens: int = 0  # that diverged, of `compared`
     compared: int = 0
 
 
@@ -27,11 +27,11 @@ class Outputs(NamedTuple):
 
     stack: np.ndarray
     reference: np.ndarray
-    exact: np.ndarray  # the trusted module in float32
+    exact: np.ndarray  # the reference module in float32
 
 
-def compare(layer: int, module: str, outputs: Outputs, routing: np.ndarray | None) -> Divergence | None:
-    """`routing` is the stack's weight for each expert, [tokens, experts]."""
+def compare(layer: int, module: str, outputs: Outputs, topk_weights: np.ndarray | None) -> Divergence | None:
+    """`topk_weights` is the stack's weight for each expert, [tokens, experts]."""
     size = np.linalg.norm(outputs.exact, axis=1).clip(1e-20)
     error, floor = (np.linalg.norm(output - outputs.exact, axis=1) / size for output in outputs[:2])
     error = np.nan_to_num(error, nan=np.inf, posinf=np.inf)
@@ -44,7 +44,7 @@ def compare(layer: int, module: str, outputs: Outputs, routing: np.ndarray | Non
     return Divergence(
         layer=layer,
         module=module,
-        expert=_only_expert(diverged, routing) if module == "experts" and routing is not None else None,
+        expert=_only_expert(diverged, topk_weights) if module == "experts" and topk_weights is not None else None,
         error=float(error.max()) if np.isfinite(error.max()) else None,
         noise_floor=float(floor.max()),
         tokens=int(diverged.sum()),
@@ -52,9 +52,9 @@ def compare(layer: int, module: str, outputs: Outputs, routing: np.ndarray | Non
     )
 
 
-def _only_expert(diverged: np.ndarray, routing: np.ndarray) -> int | None:
-    """The expert that every departing token went to, if most of its tokens departed and many others did not."""
-    reached = routing != 0
+def _only_expert(diverged: np.ndarray, topk_weights: np.ndarray) -> int | None:
+    """The expert that every diverging token went to, if most of its tokens diverged and many others did not."""
+    reached = topk_weights != 0
     common = np.flatnonzero(reached[diverged].all(0))
     if diverged.sum() < _LEAST_WITNESSES or len(common) == 0:
         return None

@@ -1,4 +1,4 @@
-"""The first layer and module whose output departs from the trusted engine's on the same input."""
+"""The first layer and module whose output diverges from the reference model's on the same input."""
 
 from contextlib import suppress
 from dataclasses import replace

@@ -77,13 +77,13 @@ class LmEvalSession(BuiltInSession):
         sums = iter(zip(pairs, self._likelihoods(pairs), strict=True))
         replies = []
         for part in parts:
-            picks: list[int] = []
+            chosen: list[int] = []
             values: list[float] = []
             for _ in part:
                 (_, tokens), (total, greedy) = next(sums)
-                picks += tokens if greedy else [UNKNOWN] * len(tokens)
+                chosen += tokens if greedy else [UNKNOWN] * len(tokens)
                 values += [total] + [0.0] * (len(tokens) - 1)
-            replies.append(Reply(tuple(picks), tuple(values)))
+            replies.append(Reply(tuple(chosen), tuple(values)))
         return replies
 
     def _likelihoods(self, pairs: list[tuple[Tokens, Tokens]]) -> list[tuple[float, bool]]:

@@ -73,8 +73,8 @@ class _Trials:
     async def longest_list(self, wanted: int) -> int:
         taken, refused, count = 0, wanted + 1, wanted
         while taken + 1 < refused:
-            if (reply := await self.attempt("logprobs", listed=count)) and reply.steps:
-                if count > 1 and len(reply.steps[0].listed) <= 1:
+            if (reply := await self.attempt("logprobs", listed=count)) and reply.positions:
+                if count > 1 and len(reply.positions[0].listed) <= 1:
                     return 1
                 taken = count
             else:

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from moeval.engines.server.steps import Entry, Position
+from moeval.engines.server.positions import Entry, Position
 
 Name = int | str  # a token as a server names it: by id, or by its text
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
@@ -36,7 +36,7 @@ class Names:
             entries[name] = Entry(own, logprob, logprob)
         placed = list(entries.values())
         merged = len(top) < asked
-        return _step(own, logprob, (_bounded_by_order(placed, logprob) if merged else placed) + namesake, top)
+        return _position(own, logprob, (_bounded_by_order(placed, logprob) if merged else placed) + namesake, top)
 
     def echoed(self, name: Name, logprob: float | None, top: Mapping[Any, float], asked: int, sent: int) -> Position:
         own = self.ids(name)
@@ -47,7 +47,7 @@ class Names:
             entries.append(Entry(tokens, value, value if len(tokens) == 1 else max(value, ceiling)))
             if len(tokens) == 1 and listed != name:  # vLLM puts the echoed token first, whatever its rank
                 ceiling = value
-        return _step((sent,) if sent in own or not own else own, logprob, entries, top)
+        return _position((sent,) if sent in own or not own else own, logprob, entries, top)
 
     def ids(self, name: Name) -> tuple[int, ...]:
         if isinstance(name, int):
@@ -87,10 +87,13 @@ class Names:
             name = self.tokenizer.convert_ids_to_tokens(token).translate(latin1) if _BROKEN in text else text
             if _BROKEN not in name:
                 found[name] += (token,)
+            # Alone, a SentencePiece token decodes without its space. A server that decodes in context keeps it.
+            if self.tokenizer.convert_ids_to_tokens(token) == f"▁{text}":
+                found[f" {text}"] += (token,)
         return dict(found)
 
 
-def _step(own: tuple[int, ...], logprob: float | None, entries: list[Entry], top: Mapping[Any, float]) -> Position:
+def _position(own: tuple[int, ...], logprob: float | None, entries: list[Entry], top: Mapping[Any, float]) -> Position:
     ranked = sorted(entries, key=lambda entry: -entry.logprob)
     return Position(own, logprob, tuple(ranked), min(top.values(), default=None))
 

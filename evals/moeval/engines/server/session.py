@@ -25,8 +25,8 @@ _SCORE_PROMPTS = ("vllm", "sglang")  # so one of these that does not has lost th
 class ServerSession(BuiltInSession):
     max_length = sys.maxsize  # the server refuses a longer prompt itself, and its count of tokens is checked
 
-    def __init__(self, runner: asyncio.Runner, client: Client, requested: dict[str, Any], log: str | None) -> None:
-        self.runner = runner
+    def __init__(self, loop: asyncio.Runner, client: Client, requested: dict[str, Any], log: str | None) -> None:
+        self.loop = loop
         self.client = client
         self.requested = requested
         self.log = log
@@ -71,7 +71,7 @@ class ServerSession(BuiltInSession):
                     workers.create_task(work())
 
         try:
-            self.runner.run(together())
+            self.loop.run(together())
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         return [replies[index] for index in range(len(requests))]
@@ -113,8 +113,8 @@ class ServerSession(BuiltInSession):
 def open_server(checkpoint: Checkpoint, config: ServerConfig, requested: dict[str, Any]) -> Iterator[ServerSession]:
     with ExitStack() as stack:
         started = config.command and stack.enter_context(serve(config.command, config.log, config.startup_timeout))
-        runner = stack.enter_context(asyncio.Runner())
+        loop = stack.enter_context(asyncio.Runner())
         transport = Transport(started.url if started else str(config.url), config)
-        stack.callback(lambda: runner.run(transport.client.aclose()))
-        client = runner.run(discover(transport, config, checkpoint))
-        yield ServerSession(runner, client, requested, str(started.log) if started else None)
+        stack.callback(lambda: loop.run(transport.client.aclose()))
+        client = loop.run(discover(transport, config, checkpoint))
+        yield ServerSession(loop, client, requested, str(started.log) if started else None)

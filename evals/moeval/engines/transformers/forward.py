@@ -42,8 +42,8 @@ def likeliest(logprobs: torch.Tensor, count: int) -> list[dict[int, float]]:
 def reply_to(request: Score, logprobs: torch.Tensor) -> Reply:
     """`logprobs` is [the request's tokens, vocabulary]."""
     scored = logprobs[range(len(request.tokens)), list(request.tokens)]
-    picks = logprobs.argmax(-1)
-    return Reply(tuple(picks.tolist()), tuple(scored.tolist()), top=tuple(likeliest(logprobs, request.top)))
+    chosen = logprobs.argmax(-1)
+    return Reply(tuple(chosen.tolist()), tuple(scored.tolist()), top=tuple(likeliest(logprobs, request.top)))
 
 
 def prefix_cache(model: Any, prefix: Tokens) -> Any:

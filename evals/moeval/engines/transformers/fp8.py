@@ -39,7 +39,7 @@ def matrices(experts: Any, name: str) -> torch.Tensor:
 
 
 def _forward(
-    experts: Any, round_weights: bool, hidden: torch.Tensor, chosen: torch.Tensor, routing: torch.Tensor
+    experts: Any, round_weights: bool, hidden: torch.Tensor, chosen: torch.Tensor, topk_weights: torch.Tensor
 ) -> torch.Tensor:
     def project(inputs: torch.Tensor, name: str, expert: int) -> torch.Tensor:
         bias = getattr(experts, f"{name}_bias")[expert].float() if experts.has_bias else None
@@ -51,7 +51,7 @@ def _forward(
     for expert in chosen.unique().tolist():
         tokens, slots = torch.where(chosen == expert)
         output = project(experts._apply_gate(project(hidden[tokens], "gate_up_proj", expert)), "down_proj", expert)
-        total[tokens] += output.float() * routing[tokens, slots, None]
+        total[tokens] += output.float() * topk_weights[tokens, slots, None]
     return total.to(hidden.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Runs the trusted model a layer at a time, with each module fed what another engine fed its own."""
+"""Runs the reference model a layer at a time, with each module fed what another engine fed its own."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,10 +16,10 @@ Outputs = dict[str, np.ndarray]  # by place; a row a token
 Fed = Mapping[tuple[int, str], np.ndarray]  # by layer and place
 
 
-def by_expert(ids: np.ndarray, routing: np.ndarray, experts: int) -> np.ndarray:
-    """Routing as a weight for every expert, so that the order of a token's picks does not matter."""
+def by_expert(ids: np.ndarray, topk_weights: np.ndarray, experts: int) -> np.ndarray:
+    """The top-k weights as one for every expert, so that the order of a token's experts does not matter."""
     dense = np.zeros((len(ids), experts), np.float32)
-    np.add.at(dense, (np.arange(len(ids))[:, None], ids.astype(int)), routing)
+    np.add.at(dense, (np.arange(len(ids))[:, None], ids.astype(int)), topk_weights)
     return dense
 
 
@@ -68,7 +68,7 @@ def _run_layer(layer: Any, dtype: torch.dtype, call: tuple[Any, Any], fed: Outpu
     def exchange_output(place: str, _: Any, __: Any, output: Any) -> Any:
         return (exchange(place, output[0]), *output[1:]) if isinstance(output, tuple) else exchange(place, output)
 
-    def exchange_routing(experts: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    def exchange_top_k(experts: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
         theirs = tuple(map(exchange, ("experts' input", "ids", "topk_weights"), inputs))
         outputs["router"] = by_expert(outputs.pop("ids"), outputs.pop("topk_weights"), len(experts.down_proj))
         return theirs
@@ -76,7 +76,7 @@ def _run_layer(layer: Any, dtype: torch.dtype, call: tuple[Any, Any], fed: Outpu
     with ExitStack() as hooks:
         modules = {"attention": layer.self_attn, "output": layer}
         for experts in experts_modules(layer):
-            hooks.enter_context(experts.register_forward_pre_hook(exchange_routing))
+            hooks.enter_context(experts.register_forward_pre_hook(exchange_top_k))
             modules |= {"experts": experts, **({"shared expert": layer.get_submodule(shared)} if shared else {})}
         for place, module in modules.items():
             hooks.enter_context(module.register_forward_hook(partial(exchange_output, place)))

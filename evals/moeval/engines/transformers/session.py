@@ -71,7 +71,7 @@ class ReferenceSession(BuiltInSession):
 
     def _decode(self, batch: dict[int, Request], deliver: Callable[[int, Reply], None]) -> None:
         indices, requests = list(batch), list(batch.values())
-        picks: list[list[int]] = [[] for _ in batch]
+        chosen: list[list[int]] = [[] for _ in batch]
         values: list[list[float]] = [[] for _ in batch]
         lists: list[list[dict[int, float]]] = [[] for _ in batch]
         stops = {
@@ -81,21 +81,21 @@ class ReferenceSession(BuiltInSession):
         }
 
         def step(row: int, logprobs: torch.Tensor) -> int | None:
-            request, picked = requests[row], picks[row]
-            picked.append(int(logprobs.argmax()))
-            token = request.tokens[len(picked) - 1] if isinstance(request, Score) else picked[-1]
+            request, so_far = requests[row], chosen[row]
+            so_far.append(int(logprobs.argmax()))
+            token = request.tokens[len(so_far) - 1] if isinstance(request, Score) else so_far[-1]
             values[row].append(float(logprobs[token]))
             reason: Any
             if isinstance(request, Score):
                 lists[row] += forward.likeliest(logprobs[None], request.top)
-                reason = "scored" if len(picked) == len(request.tokens) else None
-            elif not request.ignore_eos and stops[request.stop](picked):
+                reason = "scored" if len(so_far) == len(request.tokens) else None
+            elif not request.ignore_eos and stops[request.stop](so_far):
                 reason = "stop"
             else:
-                reason = "length" if len(picked) == request.max_tokens else None
+                reason = "length" if len(so_far) == request.max_tokens else None
             if reason is None:
                 return token
-            deliver(indices[row], Reply(tuple(picked), tuple(values[row]), reason, top=tuple(lists[row])))
+            deliver(indices[row], Reply(tuple(so_far), tuple(values[row]), reason, top=tuple(lists[row])))
             return None
 
         forward.decode(self.model, self.model.device, [request.prompt for request in requests], step)

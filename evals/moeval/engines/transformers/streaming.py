@@ -116,7 +116,7 @@ class StreamedModel:
                 fp8.round_inputs(module)
 
     def _by_groups(
-        self, layer: int, groups: list[range], compute: Any, hidden: Any, chosen: Any, routing: Any
+        self, layer: int, groups: list[range], compute: Any, hidden: Any, chosen: Any, topk_weights: Any
     ) -> torch.Tensor:
         total = torch.zeros_like(hidden, dtype=torch.float32)
         for group in groups:
@@ -124,7 +124,7 @@ class StreamedModel:
             tokens, slots = torch.where((chosen >= group.start) & (chosen < group.stop))
             if len(tokens):
                 output = compute(
-                    hidden[tokens], chosen[tokens, slots, None] - group.start, routing[tokens, slots, None]
+                    hidden[tokens], chosen[tokens, slots, None] - group.start, topk_weights[tokens, slots, None]
                 )
                 total.index_add_(0, tokens, output.float())
         return total.to(hidden.dtype)

@@ -31,7 +31,7 @@ def all_experts(session: ReferenceSession) -> set[tuple[int, int]]:
 def trace(
     session: ReferenceSession, prompts: Sequence[Tokens], count: int, stage: str, progress: Progress
 ) -> list[Trace]:
-    def note_routing(rows: list[Trace], layer: int, _: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+    def note_experts(rows: list[Trace], layer: int, _: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         chosen = inputs[1].view(len(rows), -1, inputs[1].shape[-1])[:, -1]
         for row, experts in zip(rows, chosen.tolist(), strict=True):
             row.experts.update((layer, expert) for expert in experts)
@@ -41,7 +41,7 @@ def trace(
         rows = [traces[index] for index in batch]
         with ExitStack() as hooks:
             for layer, module in enumerate(experts_modules(model)):
-                hooks.enter_context(module.register_forward_pre_hook(partial(note_routing, rows, layer)))
+                hooks.enter_context(module.register_forward_pre_hook(partial(note_experts, rows, layer)))
             forward.decode(model, model.device, [prompts[index] for index in batch], partial(_greedy, rows, count))
         advance(len(batch))
     return traces

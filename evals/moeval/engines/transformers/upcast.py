@@ -1,6 +1,6 @@
-"""bfloat16 products on a CPU that has no instructions for them.
+"""bfloat16 matmuls on a CPU that has no instructions for them.
 
-torch sums such a product in float32 and rounds once. Widening the operands first does the same, four times as fast.
+torch sums such a matmul in float32 and rounds once. Upcasting the operands first does the same, four times as fast.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,6 @@ class Upcast(TorchFunctionMode):
 
 
 def for_prefill(tokens: torch.Tensor) -> AbstractContextManager[Any]:
-    """A decode step has too few rows to repay widening the weights."""
+    """A decode step has too few rows to repay upcasting the weights."""
     slow = tokens.is_cpu and tokens.shape[1] > 1 and not torch.cpu._is_avx512_bf16_supported()
     return Upcast() if slow else nullcontext()

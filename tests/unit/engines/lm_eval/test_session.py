@@ -50,7 +50,7 @@ def references(tmp_path_factory):
     return folder
 
 
-def test_hf_passes_the_trusted_reference_with_drift_in_prefill(references):
+def test_hf_passes_the_reference_reference_with_drift_in_prefill(references):
     result = gate.check(case(LmEval("hf", batch_size=32, **FLOAT32), references, CHOICE))
     task = result.tasks[CHOICE.name]
     assert (result.outcome, task.changes) == (Outcome.PASS, [])
@@ -69,7 +69,7 @@ def test_hf_with_one_expert_too_few_fails(references, tmp_path):
     assert (result.outcome, result.tasks[CHOICE.name].drift[0].failed) == (Outcome.REGRESSION, True)
 
 
-def test_hf_generates_what_the_trusted_engine_does():
+def test_hf_generates_what_the_reference_engine_does():
     engines = (Transformers(**FLOAT32), LmEval("hf", batch_size=6, **FLOAT32))
     ours, theirs = (gate.run(case(engine, UNUSED, MATH)).tasks[MATH.name].items for engine in engines)
     assert theirs == ours

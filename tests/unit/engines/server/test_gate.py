@@ -38,17 +38,17 @@ def serve():
 
 
 @pytest.mark.parametrize(
-    ("dialect", "paths"),
+    ("dialect", "phases"),
     [("vllm", ["prefill", "decode"]), ("sglang", ["prefill", "decode"]), ("trtllm", ["decode"]), ("llama", ["decode"])],
 )
-def test_an_exact_server_reads_exactly_as_the_reference(references, serve, dialect, paths):
+def test_an_exact_server_reads_exactly_as_the_reference(references, serve, dialect, phases):
     result = gate.check(case(serve(dialect), references, SHORT))
     task = result.tasks[SHORT.name]
     assert result.outcome is Outcome.PASS
-    assert [finding.path for finding in task.drift] == paths
+    assert [finding.phase for finding in task.drift] == phases
     assert all(finding.distance < 1e-6 and finding.unread == 0 for finding in task.drift)
     assert task.changes == []
-    assert any("not checked in prefill" in note for note in task.notes) == (paths == ["decode"])
+    assert any("not checked in prefill" in note for note in task.notes) == (phases == ["decode"])
     assert not any("weight files" in note for note in task.notes)
 
 
@@ -59,10 +59,10 @@ def test_noise_of_the_healthy_size_passes_though_tokens_differ(references, serve
 
 
 @pytest.mark.parametrize("dialect", ["vllm", "sglang"])
-def test_a_fault_in_decode_alone_fails_that_path_alone(references, serve, dialect):
+def test_a_fault_in_decode_alone_fails_that_phase_alone(references, serve, dialect):
     result = gate.check(case(serve(dialect, decode_noise=0.15), references, SHORT))
     assert result.exit_status == 1
-    assert {f.path: f.failed for f in result.tasks[SHORT.name].drift} == {"prefill": False, "decode": True}
+    assert {f.phase: f.failed for f in result.tasks[SHORT.name].drift} == {"prefill": False, "decode": True}
 
 
 def test_a_fault_in_decode_fails_though_its_text_shortens_the_list(references, serve):
@@ -77,7 +77,7 @@ def test_a_fault_in_decode_fails_though_its_text_shortens_the_list(references, s
     assert result.exit_status == 1
 
 
-def test_a_server_that_lists_one_token_does_not_pass_with_other_picks(references, serve):
+def test_a_server_that_lists_one_token_does_not_pass_with_other_choices(references, serve):
     """Each wrong pick comes with the value that the right one should have had."""
 
     def pick_another(body, reply):

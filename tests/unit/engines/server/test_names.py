@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 import pytest
+from transformers import PreTrainedTokenizerFast
 
 from moeval import Generate, Score, Server
+from moeval.engines.server.names import Names
 from moeval.formats.run import UNKNOWN
 from unit.engines.fake_server import Fake, listening
 from unit.engines.scripted import Scripted, byte_level, sentence_piece
@@ -66,7 +68,7 @@ def test_a_less_likely_namesake_does_not_cost_a_letter_its_rank(tmp_path, probab
     assert np.argsort([-reply.logprobs[0] for reply in replies])[:2].tolist() == [1, 0]
 
 
-def test_a_picked_namesake_does_not_lend_a_letter_its_value(tmp_path):
+def test_a_chosen_tokened_namesake_does_not_lend_a_letter_its_value(tmp_path):
     model = Scripted(sentence_piece(), tmp_path, {"A": 0.5, "▁B": 0.3, "▁A": 0.1})
     replies = ask(model, "trtllm", *(Score(model.prompt, (token,)) for token in model.ids(*LETTERS)))
     assert np.argmax([reply.logprobs[0] for reply in replies]) == 1
@@ -114,3 +116,8 @@ def test_with_one_token_listed_its_value_is_not_taken_for_the_forced_ones(tmp_pa
     [reply] = ask(model, "llama", forced(model, "y", "y"), most_listed=1)
     assert reply.logprobs[0] == pytest.approx(math.log(0.05))
     assert (reply.tokens, reply.unread) == (model.ids("x", "x"), (1,))
+
+
+def test_a_sentence_piece_token_is_known_with_its_space_too():
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=sentence_piece())
+    assert Names(tokenizer).ids(" A") == (tokenizer.convert_tokens_to_ids("▁A"),)

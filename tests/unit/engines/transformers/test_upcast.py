@@ -17,7 +17,7 @@ def assert_rounded_alike(widened, plain):
     assert (widened == plain).float().mean() > 0.99
 
 
-def test_a_widened_linear_layer_rounds_as_torch_does():
+def test_a_upcast_linear_layer_rounds_as_torch_does():
     inputs, weight, bias = (torch.randn(shape).bfloat16() for shape in ((40, 64), (48, 64), (48,)))
     plain = functional.linear(inputs, weight, bias)
     assert_rounded_alike(matmul.linear(inputs, weight, bias), plain)
@@ -25,7 +25,7 @@ def test_a_widened_linear_layer_rounds_as_torch_does():
         assert_rounded_alike(functional.linear(inputs, weight, bias), plain)
 
 
-def test_a_widened_grouped_product_rounds_as_torch_does():
+def test_a_upcast_grouped_matmul_rounds_as_torch_does():
     inputs, weights = torch.randn(80, 64).bfloat16(), torch.randn(3, 48, 64).bfloat16()
     ends = torch.tensor([30, 30, 80], dtype=torch.int32)
     plain = functional.grouped_mm(inputs, weights.mT, offs=ends)

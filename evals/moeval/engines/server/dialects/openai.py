@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 
 from moeval.engines.server.dialects.protocol import Completion, Dialect, Query, Target, Trial
 from moeval.engines.server.names import Name, Names
-from moeval.engines.server.steps import Position
+from moeval.engines.server.positions import Position
 from moeval.engines.server.transport import RequestRejected
 from moeval.engines.server.wire import Body, Wire, read_body
 
@@ -117,15 +117,15 @@ class OpenAI(Dialect):
     def read(self, content: bytes, query: Query) -> Completion:
         reply = read_body(_Reply, content)
         [choice], usage = reply.choices, reply.usage
-        steps = self._scored(choice, query) if query.scored else self._generated(choice, query)
+        positions = self._scored(choice, query) if query.scored else self._generated(choice, query)
         end = choice.stop_reason
-        trimmed = isinstance(end, int) and not query.scored and not (steps and end in steps[-1].tokens)
+        trimmed = isinstance(end, int) and not query.scored and not (positions and end in positions[-1].tokens)
         return Completion(
             choice.text,
             choice.finish_reason,
             usage.prompt_tokens,
             usage.completion_tokens,
-            steps,
+            positions,
             trimmed_end=end if trimmed else None,
             gave_ids=choice.token_ids is not None,
         )

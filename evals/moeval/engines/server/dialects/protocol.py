@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from moeval.engines.server.names import Names
-from moeval.engines.server.steps import Position
+from moeval.engines.server.positions import Position
 from moeval.formats.requests import Tokens
 
 
@@ -29,7 +29,7 @@ class Completion:
     finish_reason: Literal["stop", "length"]
     prompt_tokens: int
     completion_tokens: int
-    steps: Sequence[Position]
+    positions: Sequence[Position]
     trimmed_end: int | None = None  # the end token, if the server left it out of the count and the steps
     gave_ids: bool = False  # of the generated tokens, apart from their names
 
@@ -73,4 +73,4 @@ class Dialect(ABC):
 
     @abstractmethod
     def read(self, content: bytes, query: Query) -> Completion:
-        """Raises Refused if the server did not score the prompt as asked."""
+        """Raises RequestRejected if the server did not score the prompt as asked."""

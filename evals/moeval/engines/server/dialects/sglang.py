@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import NonNegativeInt
 
 from moeval.engines.server.dialects.protocol import Completion, Dialect, Query, Trial
-from moeval.engines.server.steps import Position
+from moeval.engines.server.positions import Position
 from moeval.engines.server.transport import RequestRejected
 from moeval.engines.server.wire import Body, Wire, read_body, reported
 from moeval.util.errors import EngineError
@@ -75,11 +75,11 @@ class SGLang(Dialect):
         if meta.finish_reason.type == "abort":
             raise reported(meta.finish_reason.message or "the request was aborted")
         if query.scored:
-            steps = self._scored(meta, query)
+            positions = self._scored(meta, query)
         else:
             rows = _rows(meta.output_token_logprobs, meta.output_top_logprobs)
-            steps = [self.names.generated(*row, query.listed) for row in rows]
-        return Completion(reply.text, meta.finish_reason.type, meta.prompt_tokens, meta.completion_tokens, steps)
+            positions = [self.names.generated(*row, query.listed) for row in rows]
+        return Completion(reply.text, meta.finish_reason.type, meta.prompt_tokens, meta.completion_tokens, positions)
 
     def _scored(self, meta: _Meta, query: Query) -> list[Position]:
         rows = _rows(meta.input_token_logprobs, meta.input_top_logprobs)[1:]

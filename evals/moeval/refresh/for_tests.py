@@ -10,11 +10,11 @@ from moeval.engines.transformers.spec import Transformers
 from moeval.formats.item_ids import in_file_order
 from moeval.formats.row import RowKey
 from moeval.gate.case import Case
-from moeval.gate.lookup import choose_keys
 from moeval.gate.planning import choose_items, key_of, load
+from moeval.gate.lookup import choose_keys
 from moeval.refresh.replacing import old_row
 from moeval.store.references import Store
-from moeval.suite.planning import Collected, Unseen
+from moeval.suite.collecting import Collected, Unseen
 from moeval.tasks.loaded import LoadedTask
 from moeval.util.errors import BadInput, Unreachable
 
@@ -41,11 +41,11 @@ class NeededRow:
         return replace(self.case, engine=engine, fault=None), in_file_order([*self.items, *kept])
 
 
-def gather(plan: Collected) -> tuple[list[NeededRow], list[Unseen]]:
+def gather(collected: Collected) -> tuple[list[NeededRow], list[Unseen]]:
     needs: dict[tuple[Path, RowKey], NeededRow] = {}
-    unseen = list(plan.unseen)
+    unseen = list(collected.unseen)
     loaded: dict[object, tuple[Checkpoint, list[LoadedTask]]] = {}
-    for test, case in plan.cases:
+    for test, case in collected.cases:
         try:
             if (source := (case.model, case.data, case.tasks, traits_of(case.engine).tokenizer)) not in loaded:
                 loaded[source] = load(case)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from moeval.formats.run import UNKNOWN
+from moeval.formats.top_k import UNIDENTIFIED
 
 
 @dataclass(frozen=True)
@@ -45,5 +45,5 @@ class Position:
         values = {entry.tokens[0]: entry.logprob for entry in kept if entry.certain}
         unidentified = max((entry.ceiling for entry in self.listed if not entry.certain), default=-math.inf)
         if kept and unidentified >= kept[-1].logprob:
-            values[UNKNOWN] = unidentified
+            values[UNIDENTIFIED] = unidentified
         return values

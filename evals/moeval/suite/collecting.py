@@ -18,7 +18,7 @@ from moeval.util.errors import BadInput, Unavailable, first_line
 
 
 class Unseen(NamedTuple):
-    """A test that may need rows that the plan does not show."""
+    """A test that may need rows that were not collected."""
 
     test: str
     model: str | None  # None if it could be any
@@ -33,31 +33,31 @@ class Collected:
     unseen: list[Unseen] = field(default_factory=list)
 
 
-def plan(pytest_arguments: Sequence[str], *, recording: bool = False) -> Collected:
-    planner, output = _Planner(recording), io.StringIO()
+def collect(pytest_arguments: Sequence[str], *, recording: bool = False) -> Collected:
+    collector, output = _Collector(recording), io.StringIO()
     with redirect_stdout(output), redirect_stderr(output):
-        status = pytest.main(list(pytest_arguments), plugins=[planner])
-    if planner.interrupted:
+        status = pytest.main(list(pytest_arguments), plugins=[collector])
+    if collector.interrupted:
         raise KeyboardInterrupt
-    if planner.broken or status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+    if collector.broken or status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
         said = [line for line in output.getvalue().splitlines() if "error" in line.lower()] or [f"status {status}"]
-        raise BadInput(f"pytest could not collect the tests: {planner.broken or said[-1].strip()}")
-    if not (planner.plan.cases or planner.plan.unseen):
+        raise BadInput(f"pytest could not collect the tests: {collector.broken or said[-1].strip()}")
+    if not (collector.collected.cases or collector.collected.unseen):
         raise BadInput("pytest selected no test of an AccuracySuite")
-    return planner.plan
+    return collector.collected
 
 
-class _Planner:
+class _Collector:
     def __init__(self, recording: bool) -> None:
         self.__name__ = RUNNER  # the name that pytest registers it under, so it takes the real runner's place
         self._recording = recording
-        self.plan = Collected()
+        self.collected = Collected()
         self.broken: str | None = None
         self.interrupted = False
 
     def gate_for(self, item: pytest.Function) -> Gate:
         def note(case: Case) -> Result:
-            self.plan.cases.append((item.nodeid, case))
+            self.collected.cases.append((item.nodeid, case))
             outcome, tasks = Outcome.MEASURED, (task.name for task in case.tasks)
             empty = dict.fromkeys(tasks, TaskResult(outcome=outcome))
             model = case.model.name
@@ -79,7 +79,7 @@ class _Planner:
             self.broken = f"{report.nodeid}: {report.longreprtext.splitlines()[-1].removeprefix('E').strip()}"
         elif isinstance(report.longrepr, tuple):
             why = f"skipped: {report.longrepr[2].removeprefix('Skipped: ')}"
-            self.plan.unseen.append(Unseen(report.nodeid, None, why, skipped=True))
+            self.collected.unseen.append(Unseen(report.nodeid, None, why, skipped=True))
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
@@ -87,7 +87,7 @@ class _Planner:
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         """Of a `gpu` marker, recording needs only the memory, which is the model's. The rest is the engine's."""
-        memory_gb = need.memory_gb if self._recording and (need := gpus.need_of(item)) else 0
+        memory_gb = requested.memory_gb if self._recording and (requested := gpus.request_of(item)) else 0
         try:
             if memory_gb:
                 gpus.require(gpus.GpuRequest(memory_gb=memory_gb), gpus.visible())
@@ -102,7 +102,7 @@ class _Planner:
         if call.excinfo:
             skipped = call.excinfo.errisinstance(pytest.skip.Exception)
             why = f"{'skipped' if skipped else 'stopped'}: {first_line(call.excinfo.value)}"
-            self.plan.unseen.append(Unseen(item.nodeid, getattr(item.cls, "model", None), why, skipped))
+            self.collected.unseen.append(Unseen(item.nodeid, getattr(item.cls, "model", None), why, skipped))
             report.outcome = "skipped"  # an assertion on a result that is not real is no failure
             report.longrepr = (str(item.path), 1, why)
         return report
