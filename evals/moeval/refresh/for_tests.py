@@ -10,8 +10,8 @@ from moeval.engines.transformers.spec import Transformers
 from moeval.formats.item_ids import in_file_order
 from moeval.formats.row import RowKey
 from moeval.gate.case import Case
-from moeval.gate.planning import choose_items, key_of, load
 from moeval.gate.lookup import choose_keys
+from moeval.gate.planning import choose_items, key_of, load
 from moeval.refresh.replacing import old_row
 from moeval.store.references import Store
 from moeval.suite.collecting import Collected, Unseen

@@ -10,7 +10,7 @@ from moeval.engines.transformers import loading
 from moeval.engines.transformers.config import TransformersConfig
 from moeval.engines.transformers.spec import Transformers
 from moeval.formats.evidence import Probe, Probes, Reference
-from moeval.formats.row import RowKey
+from moeval.formats.row import RowKey, Source
 from moeval.formats.run import EngineReport, Run, TaskRun
 from moeval.gate import provenance
 from moeval.gate.case import Case
@@ -50,41 +50,60 @@ def refresh_task(
     store, key = Store(case.references), key_of(case, checkpoint, task)
     if not options.dry_run:
         store.require_writable(task.name)
-    old, engine = replacing.old_row(store, key), case.engine
-    replaced, by_reference = old, traits_of(engine).is_reference
-    if not (by_reference or options.probes_only):  # it answers to the row that has judged it so far
-        old = replacing.old_row(store, choose_keys(case, checkpoint, {task.name: key}).keys[task.name])
-    count = options.probes or (old.drift.asked_for if old and old.drift else probes.LEAST_PROBES)
+    own, by_reference = replacing.old_row(store, key), traits_of(case.engine).is_reference
     too_large = by_reference and not loading.fits(checkpoint, _reference_config(case, checkpoint, key))
     if too_large and not options.probes_only:
         warnings.warn(f"the model does not fit on the device, so {task.name}'s items are not run", stacklevel=1)
     if too_large or options.probes_only:
-        recording = _probes_alone(case, checkpoint, task, key, old, count, progress)
-        row = replacing.review(key, recording, old, options)
+        recording = _probes_alone(case, checkpoint, task, key, own, _count(own, options), progress)
+        row = replacing.review(key, recording, own, options)
         return row if row.objection or options.dry_run else replacing.write(store, row, options)
 
-    questions = build_questions(task, items or choose_items(task, old), progress)
-    prompts = {probe.id: question for probe, question in _old_probes(task, old, progress)}
-    work = TaskPlan(task, questions, old, [DriftCheck()] if prompts else [], prompts, reviewing=True)
-    run = _median_run(case, checkpoint, work, progress)
-    measured = run.tasks[task.name]
-    # The reference model needs no old probes to vouch for it. Another engine that cannot be asked them needs a reason.
-    reviewed = old.probes_digest if old and (prompts or by_reference) else None
-    recording = Recording(measured, run.engine, run.provenance, reviewed)
-    recording = recording if by_reference else replace(recording, source="self-recorded")
-    row = replace(replacing.review(key, recording, old, options), replaces=replaced.row if replaced else None)
+    # Another engine answers to the row that has judged it so far, which may be under an older key.
+    in_use = key if by_reference else choose_keys(case, checkpoint, {task.name: key}).keys[task.name]
+    old = own if in_use == key else replacing.old_row(store, in_use)
+    recording = _with_items(case, checkpoint, task, old, items or choose_items(task, old), progress)
+    row = replace(replacing.review(key, recording, old, options), replaces=own.row if own else None)
     if row.objection or options.dry_run:
         return row
-    if by_reference:
-        config = _reference_config(case, checkpoint, key)
-        continued = probes.generate(checkpoint, engine, config, task, count, progress)
-        drift = calibration.record(checkpoint, config, continued, count, task.name, progress) if continued else None
-    elif old and row.keeps_probes and options.noise_floor is None:
-        drift = old.drift
-    else:
-        before = old.drift if old else None
-        drift = self_recorded.record(checkpoint, engine, task, count, before, options.noise_floor, progress)
+    drift = _new_probes(case, checkpoint, task, row, options, progress)
     return replacing.write(store, replace(row, new=replace(recording, drift=drift)), options)
+
+
+def _with_items(
+    case: Case,
+    checkpoint: Checkpoint,
+    task: LoadedTask,
+    old: Reference | None,
+    items: Sequence[str],
+    progress: Progress,
+) -> Recording:
+    """It has no probes of its own yet, since they are not worth recording if the review objects."""
+    prompts = {probe.id: question for probe, question in _old_probes(task, old, progress)}
+    checks, by_reference = [DriftCheck()] if prompts else [], traits_of(case.engine).is_reference
+    work = TaskPlan(task, build_questions(task, items, progress), old, checks, prompts, reviewing=True)
+    run = _median_run(case, checkpoint, work, progress)
+    # The reference model needs no old probes to vouch for it. Another engine that cannot be asked them needs a reason.
+    reviewed = old.probes_digest if old and (prompts or by_reference) else None
+    source: Source = "transformers" if by_reference else "self-recorded"
+    return Recording(run.tasks[task.name], run.engine, run.provenance, reviewed, source=source)
+
+
+def _new_probes(
+    case: Case, checkpoint: Checkpoint, task: LoadedTask, row: Refreshed, options: Options, progress: Progress
+) -> Probes | None:
+    before, count = row.old.drift if row.old else None, _count(row.old, options)
+    if traits_of(case.engine).is_reference:
+        config = _reference_config(case, checkpoint, row.key)
+        continued = probes.generate(checkpoint, case.engine, config, task, count, progress)
+        return calibration.record(checkpoint, config, continued, count, task.name, progress) if continued else None
+    if row.keeps_probes and options.noise_floor is None:
+        return before
+    return self_recorded.record(checkpoint, case.engine, task, count, before, options.noise_floor, progress)
+
+
+def _count(old: Reference | None, options: Options) -> int:
+    return options.probes or (old.drift.asked_for if old and old.drift else probes.LEAST_PROBES)
 
 
 def _probes_alone(
@@ -103,7 +122,7 @@ def _probes_alone(
     continued = [Continued(question, tuple(probe.tokens)) for probe, question in kept]
     if not (continued := continued or probes.generate(checkpoint, case.engine, config, task, count, progress)):
         raise BadInput(f"{task.name} has fewer than {probes.LEAST_PROBES} items, which is too few for probes")
-    drift: Probes = calibration.record(checkpoint, config, continued, count, task.name, progress)
+    drift = calibration.record(checkpoint, config, continued, count, task.name, progress)
     report = EngineReport(
         name="transformers", device=loading.resolve(config, checkpoint).device, settings=config.model_dump()
     )

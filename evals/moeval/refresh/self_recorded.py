@@ -74,17 +74,18 @@ def rescored(before: Probes, token_logprobs: Sequence[TokenLogprobs], dtype: str
 def _as_scored(probe: Probe, token_logprobs: list[TokenLogprobs]) -> Probe:
     first = token_logprobs[0]  # prefill, where the engine has it
     logprobs = [probe.logprobs[i] if i in first.missing else round(value, 6) for i, value in enumerate(first.logprobs)]
-    read: dict[str, Any] = {"logprobs": logprobs, "top": None, "alternatives": [], "alternative_gaps": []}
+    update: dict[str, Any] = {"logprobs": logprobs, "top": None, "alternatives": [], "alternative_gaps": []}
     if first.top:
-        read["top"] = top_k.pack(top_k.as_mappings(first.top), top_k.COMPARED)
-        return probe.model_copy(update=read)
+        update["top"] = top_k.pack(top_k.as_mappings(first.top), top_k.COMPARED)
+        return probe.model_copy(update=update)
     # With no lists, the engine's chosen tokens are all that is known of its alternatives.
     chosen = [
         {scored.chosen[index] for scored in token_logprobs} - {token, UNKNOWN}
         for index, token in enumerate(probe.tokens)
     ]
     return probe.model_copy(
-        update=read | {"alternatives": list(map(sorted, chosen)), "alternative_gaps": [[0.0] * len(p) for p in chosen]}
+        update=update
+        | {"alternatives": list(map(sorted, chosen)), "alternative_gaps": [[0.0] * len(p) for p in chosen]}
     )
 
 
@@ -130,13 +131,12 @@ def _on_every_scale(column: list[NoiseFloor | None], made: list[Probe]) -> list[
     doubts = -np.expm1(np.minimum([probe.logprobs for probe in made], 0))
     in_logits = typical.floor_logprob / max(float(doubts.mean()), LEAST_DOUBT)
     shares = (doubts / (doubts + LEAST_DOUBT)).mean(1).tolist()
-    return [
-        NoiseFloor(
-            floor_logprob=floor.floor_logprob,
-            floor_log_odds=round(_ODDS_MULTIPLE * in_logits * share, 7)
-            if floor.floor_log_odds is None
-            else floor.floor_log_odds,
-            floor_top_k=round(_TOP_MULTIPLE * in_logits, 7) if floor.floor_top_k is None else floor.floor_top_k,
-        )
-        for floor, share in zip(filter(None, column), shares, strict=True)
-    ]
+    estimates = (
+        {
+            "floor_log_odds": round(_ODDS_MULTIPLE * in_logits * share, 7),
+            "floor_top_k": round(_TOP_MULTIPLE * in_logits, 7),
+        }
+        for share in shares
+    )
+    measured = (floor.model_dump(by_alias=False, exclude_none=True) for floor in filter(None, column))
+    return [NoiseFloor(**estimated | known) for estimated, known in zip(estimates, measured, strict=True)]

@@ -74,6 +74,9 @@ class Skeleton:
         for owner in large if self.loaded.layer is None else self.layers[self.loaded.layer].modules():
             for name, weight in list(owner.named_parameters(recurse=False)):
                 setattr(owner, name, torch.nn.Parameter(weight.to("meta"), requires_grad=False))
+            # On a CPU a buffer is a view of the file, and would keep the pages of the whole layer mapped.
+            for name, buffer in list(owner.named_buffers(recurse=False)):
+                setattr(owner, name, buffer.clone())
         self.loaded = None
 
     def _read(self, rows: dict[str, Rows]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -69,6 +70,16 @@ def test_one_layer_at_most_is_loaded_and_each_is_read_once(room, monkeypatch):
     for part, shapes in zip(parts[1:-1], held[1:-1], strict=True):
         assert [name for name in shapes if f".layers.{part.layer}." not in name] == ["model.norm.weight"]
         assert all(shape[0] == len(part.experts or range(5)) for name, shape in shapes.items() if ".experts." in name)
+
+
+def test_a_layer_that_has_passed_leaves_none_of_its_file_mapped(tmp_path):
+    """Gemma's layers have a buffer, which is small, and would keep the pages of all their weights."""
+    folder = edited(tiny_models.saved("gemma4_text")[0], tmp_path, dict)
+    mappings = []
+    with streamed(folder, device="cpu") as model:
+        model.score(REQUESTS, "", lambda *_: mappings.append(Path("/proc/self/maps").read_text().count(str(folder))))
+    _, _, *layers, _ = mappings
+    assert layers[0] == layers[1] > 0
 
 
 def test_generating_by_streaming_gives_the_resident_models_tokens(room):
