@@ -1,5 +1,5 @@
 ibm-granite/granite-3.1-1b-a400m-instruct:
-  - accuracy: 30.351
+  - accuracy: 30.702
     dtype: bfloat16
     num_samples: 570
     moeval:
@@ -7,9 +7,9 @@ ibm-granite/granite-3.1-1b-a400m-instruct:
       source: transformers
       protocol:
         num_fewshot: 5
-      recorded: '2026-12-25'
-      evidence: evidence/mmlu/ibm-granite-granite-3-1-1b-a400m-instruct-bfloat16-014e5ff6.json
-      sha256: 014e5ff6d9509d72e5b9d2d2bbdd696c50652c50d3ad5983912bb1b6fe2ece0c
+      recorded: '2026-12-29'
+      evidence: evidence/mmlu/ibm-granite-granite-3-1-1b-a400m-instruct-bfloat16-4d71b005.json
+      sha256: 4d71b005b7950f5de8d5d4d49dd8e4fca008e5da4855b9860ac5ebfb9ed5d00d
 google/gemma-4-26B-A4B-it:
   - accuracy: 71.296
     moeval:
