@@ -1,5 +1,6 @@
 """Where the runners live: in this process for one rank, and in a process each for more."""
 
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -45,13 +46,11 @@ class ManyRanks:
         self._connections = [ours for ours, _ in pipes]
         self._meeting = tempfile.TemporaryDirectory(prefix="moestack-")
         handles = [theirs.fileno() for _, theirs in pipes]
-        command = [sys.executable, "-c", f"from {__name__} import launch; launch({handles})"]
-        environment = {"GLOO_SOCKET_IFNAME": "lo", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-        self._launcher = subprocess.Popen(command, pass_fds=handles, env=environment)
+        threads = max(1, torch.get_num_threads() // len(pipes))
+        self._launcher = _forked(handles, self._connections) if _may_fork(threads) else _spawned(handles)
         for _, theirs in pipes:
             theirs.close()
         try:
-            threads = max(1, torch.get_num_threads() // len(pipes))
             self.blocks = min(self._ask([(runner_config, self._meeting.name, threads)] * len(pipes)))
         except BaseException:
             self.close()
@@ -100,14 +99,46 @@ class ManyRanks:
         return [answers[each] for each in self._connections]
 
 
+def _may_fork(threads: int) -> bool:
+    """Neither CUDA nor OpenMP's pool of threads survives a fork, and a daemon's copy could start no ranks."""
+    daemon = multiprocessing.current_process().daemon
+    return sys.platform == "linux" and threads == 1 and not daemon and not torch.cuda.is_available()
+
+
+def _forked(handles: list[int], schedulers_ends: list[Connection]) -> psutil.Process:
+    """A launcher that has torch and transformers already, which take seconds to import."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if launcher := os.fork():
+        return psutil.Process(launcher)
+    try:
+        for connection in schedulers_ends:  # or the ranks would not notice that the scheduler has gone
+            connection.close()
+        launch(handles)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def _spawned(handles: list[int]) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-c", f"import gc; gc.disable(); from {__name__} import launch; launch({handles})"]
+    return subprocess.Popen(command, pass_fds=handles, env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)})
+
+
 def launch(handles: list[int]) -> None:
     """Forks the ranks from one process, so that torch is imported once."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    gc.freeze()  # a collection would copy every page that the ranks share
+    gc.enable()
     forking = multiprocessing.get_context("fork")
     ranks = [forking.Process(target=_serve, args=(rank, handles)) for rank in range(len(handles))]
     for process in ranks:
         process.start()
     for handle in handles:
         os.close(handle)
+    for process in ranks:
+        process.join()
 
 
 def _serve(rank: int, handles: list[int]) -> None:

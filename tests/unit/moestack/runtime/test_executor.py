@@ -52,15 +52,17 @@ def test_the_workspace_is_bounded_by_the_chunk_and_shared_by_layers():
 
 
 @pytest.mark.parametrize(
-    ("kind", "changes", "settings"),
+    ("kind", "changes", "settings", "fresh"),
     [
         # Biases with a sliced intermediate size; uneven experts; and three of four ranks with no sequence.
-        ("gpt_oss", {}, {"tp_size": 4, "moe_tp_size": 2, "enable_attention_dp": True}),
-        # One rank has no expert, and the shared expert must be added once.
-        ("qwen2_moe", {"num_experts": 3}, {"tp_size": 4}),
+        ("gpt_oss", {}, {"tp_size": 4, "moe_tp_size": 2, "enable_attention_dp": True}, False),
+        # One rank has no expert, and the shared expert must be added once. The ranks are no copies of this process.
+        ("qwen2_moe", {"num_experts": 3}, {"tp_size": 4}, True),
     ],
 )
-def test_ranks_agree_with_transformers_and_a_dead_one_is_an_error(kind, changes, settings):
+def test_ranks_agree_with_transformers_and_a_dead_one_is_an_error(kind, changes, settings, fresh, monkeypatch):
+    if fresh:
+        monkeypatch.setattr("moestack.runtime.ranks._may_fork", lambda _: False)
     folder, model = tiny.saved(kind, **changes)
     work = tiny.requests((37, 41, 1, 20, 5, 6, 7, 8, 30, 9))
     with tiny.executor(folder, **settings, **CPU) as executor:

@@ -21,3 +21,9 @@ def test_nccl_is_given_its_device_so_that_it_connects_before_the_weights_load(tm
     monkeypatch.setattr(torch.distributed, "init_process_group", start := mock.Mock())
     ranks._start(1, runner_config, str(tmp_path), torch.get_num_threads())
     assert start.call_args.kwargs["device_id"] == bound
+
+
+@pytest.mark.parametrize(("cuda", "threads"), [(True, 1), (False, 2)])
+def test_ranks_that_could_meet_cuda_or_a_pool_of_threads_are_not_forked(monkeypatch, cuda, threads):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+    assert not ranks._may_fork(threads)
