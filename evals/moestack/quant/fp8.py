@@ -8,6 +8,7 @@ from moestack.weights import WeightFormat
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 BLOCK = 128
+_VALUE_OF_BYTE = torch.arange(256, dtype=torch.uint8, device="cpu").view(FP8).float()
 
 
 def quantize(values: torch.Tensor, block_rows: int = BLOCK) -> tuple[torch.Tensor, torch.Tensor]:
@@ -21,7 +22,14 @@ def quantize(values: torch.Tensor, block_rows: int = BLOCK) -> tuple[torch.Tenso
 
 def dequantize(values: torch.Tensor, scales: torch.Tensor, block_rows: int = BLOCK) -> torch.Tensor:
     rows, width = values.shape
-    return values.float() * scales.repeat_interleave(block_rows, 0)[:rows].repeat_interleave(BLOCK, 1)[:, :width]
+    return _widened(values) * scales.repeat_interleave(block_rows, 0)[:rows].repeat_interleave(BLOCK, 1)[:, :width]
+
+
+def _widened(values: torch.Tensor) -> torch.Tensor:
+    """On a CPU, torch converts one value at a time, which takes three times as long as looking them up."""
+    if not values.is_cpu or values.dtype != FP8:
+        return values.float()
+    return _VALUE_OF_BYTE.index_select(0, values.view(torch.uint8).flatten().int()).view(values.shape)
 
 
 FORMAT = WeightFormat(FP8, BLOCK, quantize)
