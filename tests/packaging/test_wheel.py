@@ -22,7 +22,8 @@ def test_from_a_wheel_the_demo_runs_offline_and_the_suite_that_init_writes_passe
 
     pip = (sys.executable, "-m", "pip", "--disable-pip-version-check")
     run(*pip, "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, pytestconfig.rootpath)
-    run(*pip, "--python", home / "bin/python", "install", "--quiet", "--no-deps", *tmp_path.glob("moeval-*.whl"))
+    [wheel] = tmp_path.glob("moeval-*.whl")
+    run(*pip, "--python", home / "bin/python", "install", "--quiet", "--no-deps", "--no-compile", wheel)
     [packages] = home.glob("lib/python*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
