@@ -23,6 +23,7 @@ def examples(page, holding):
     return [block for block in blocks if holding in block]
 
 
+@pytest.mark.usefixtures("few_probes")
 def test_the_test_classes_run(pytester):
     classes = [code for page in ("README.md", "docs/writing-tests.md") for code in examples(page, "(AccuracySuite)")]
     pytester.makepyfile(**{f"test_{number}": code for number, code in enumerate(classes)})
@@ -31,6 +32,7 @@ def test_the_test_classes_run(pytester):
     assert (result.ret, result.parseoutcomes()["passed"]) == (0, 3)
 
 
+@pytest.mark.usefixtures("few_probes")
 def test_the_kernel_of_ones_own_passes_and_fails_once_it_is_wrong(pytester):
     [code] = examples("docs/stack.md", "def my_experts")
     pytester.makepyfile(right=code, wrong=code.replace("weights.experts", "weights.experts - 1"))

@@ -11,7 +11,6 @@ from moeval.cli.app import app
 from moeval.diagnose.explain.divergence import Outputs, compare
 from moeval.diagnose.explain.reduce import smallest_failing
 from moeval.diagnose.explain.search import Explanation
-from moeval.store import references
 
 CANARY = ["canary", "--task", "canary_math", "--references", str(canary.REFERENCES), "--set", "device=cpu"]
 # With the backend, fusion and prefix reuse that are on by default, these make ten.
@@ -25,18 +24,8 @@ SEVEN_MORE = {
     "distributed_backend": "gloo",
 }
 
-
-@pytest.fixture(autouse=True)
-def few_probes(monkeypatch):
-    """Explaining takes many quick runs, and these faults are plain on a quarter of the probes."""
-    read = references._read_evidence
-
-    def thinned(*where):
-        evidence = read(*where)
-        drift = evidence.drift.model_copy(update={"probes": evidence.drift.probes[::4]})
-        return evidence.model_copy(update={"drift": drift})
-
-    monkeypatch.setattr(references, "_read_evidence", thinned)
+# Explaining takes many quick runs, and these faults are plain on few probes.
+pytestmark = pytest.mark.usefixtures("few_probes")
 
 
 def explain(*options):

@@ -20,6 +20,7 @@ def example(holding):
     return code
 
 
+@pytest.mark.usefixtures("few_probes")
 def test_the_engine_of_ones_own_passes_the_canarys_references():
     names = {}
     exec(example("class Naive("), names)

@@ -25,5 +25,4 @@ def repository(tmp_path, monkeypatch):
 def refresh(monkeypatch):
     for name, value in {"TOKENS": 2, "LEAST_PROBES": 8, "_POOL": 16, "_ROUNDS": 0}.items():  # few, short probes
         monkeypatch.setattr(f"moeval.refresh.probes.{name}", value)
-    monkeypatch.setattr("gc.collect", lambda: 0)  # half of these tests' time, to free a model of a few MB
     return lambda *arguments: CliRunner().invoke(app, ["refresh", *arguments], catch_exceptions=False)

@@ -59,6 +59,7 @@ def test_a_setups_change_to_the_head_reaches_both_kinds_of_logits(monkeypatch):
 
 
 @pytest.mark.parametrize(("factor", "outcome"), [(0.5, "REGRESSION"), (math.nan, NotFinite)])
+@pytest.mark.usefixtures("few_probes")
 def test_probes_pass_through_the_stacks_own_head(factor, outcome, monkeypatch):
     def spoil(*arguments):
         model = load_model(*arguments)
@@ -70,6 +71,7 @@ def test_probes_pass_through_the_stacks_own_head(factor, outcome, monkeypatch):
         assert gate.check(QUICK).outcome == outcome
 
 
+@pytest.mark.usefixtures("few_probes")
 def test_shuffling_the_logits_that_lie_over_a_nat_below_the_best_is_caught(monkeypatch):
     def shuffled(runner, *arguments):
         values = logits(runner, *arguments).clone()
