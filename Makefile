@@ -7,7 +7,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 WAIVES ?= tests/accuracy/waives.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup test lint accuracy slow servers agreement nightly
+.PHONY: setup test lint pytest accuracy slow servers agreement nightly
 
 setup: .venv/installed
 
@@ -24,7 +24,11 @@ lint: setup
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
-test: lint
+# Side by side, or a core would idle while mypy runs.
+test: setup
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: setup
 	$(PYTEST) -n 2 --dist worksteal -m 'not nightly and not slow' --ignore tests/servers
 
 accuracy: setup
