@@ -22,10 +22,10 @@ def quantize(values: torch.Tensor, block_rows: int = BLOCK) -> tuple[torch.Tenso
 
 def dequantize(values: torch.Tensor, scales: torch.Tensor, block_rows: int = BLOCK) -> torch.Tensor:
     rows, width = values.shape
-    return _widened(values) * scales.repeat_interleave(block_rows, 0)[:rows].repeat_interleave(BLOCK, 1)[:, :width]
+    return _upcast(values) * scales.repeat_interleave(block_rows, 0)[:rows].repeat_interleave(BLOCK, 1)[:, :width]
 
 
-def _widened(values: torch.Tensor) -> torch.Tensor:
+def _upcast(values: torch.Tensor) -> torch.Tensor:
     """On a CPU, torch converts one value at a time, which takes three times as long as looking them up."""
     if not values.is_cpu or values.dtype != FP8:
         return values.float()

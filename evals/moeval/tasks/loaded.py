@@ -13,7 +13,6 @@ from typing import Any
 import lm_eval.utils
 from lm_eval.api.metrics import mean
 from lm_eval.api.samplers import FirstNSampler
-from lm_eval.api.task import ConfigurableTask
 from lm_eval.defaults import DEFAULT_MAX_GEN_TOKS, DEFAULT_OTHER_SEED
 from lm_eval.models.utils import normalize_gen_kwargs
 
@@ -152,26 +151,17 @@ class LoadedTask:
         chat = self.encoder.chat if self.task.apply_chat_template else None
         wanted, built = set(rows), {}
         for row, doc in zip(visited, leaf.eval_docs.select(visited).to_list(), strict=True):
-            if row not in wanted:
-                self._draw_shots(leaf, doc)
-            else:
+            context = self._context(leaf, doc, chat if row in wanted else None)
+            if row in wanted:
                 made = leaf.construct_requests(
                     doc=doc,
-                    ctx=self._context(leaf, doc, chat),
+                    ctx=context,
                     metadata=(leaf.config.task, row, 1),
                     apply_chat_template=chat is not None,
                     chat_template=chat,
                 )
                 built[row] = made if isinstance(made, list) else [made]
         return built
-
-    def _draw_shots(self, leaf: Any, doc: dict[str, Any]) -> None:
-        """Moves the stream of shots on, as building this item's prompt would."""
-        if type(leaf).fewshot_context is ConfigurableTask.fewshot_context:
-            among_shots = leaf.fewshot_cfg.split == leaf.config.test_split
-            leaf.sampler.sample(n=self._shots(leaf), eval_doc=doc if among_shots else None)
-        else:
-            self._context(leaf, doc, None)
 
     def _context(self, leaf: Any, doc: dict[str, Any], chat: Any) -> Any:
         build = functools.partial(leaf.fewshot_context, doc, num_fewshot=self._shots(leaf))
