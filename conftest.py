@@ -55,3 +55,7 @@ def few_probes(monkeypatch):
         return evidence.model_copy(update={"drift": drift})
 
     monkeypatch.setattr(references, "_read_evidence", thinned)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit

@@ -1,6 +1,6 @@
 import pytest
 
-from moeval.suite import planning
+from moeval.suite import collecting
 from moeval.util.errors import BadInput
 from moeval.util.yamlfile import read_yaml
 
@@ -104,7 +104,7 @@ def test_a_selection_that_pytest_refuses_is_one_line(repository, arguments, mess
     (repository / "test_suite.py").write_text(SUITE)
     (repository / "test_broken.py").write_text("import nowhere")
     with pytest.raises(BadInput, match=message):
-        planning.plan(arguments)
+        collecting.collect(arguments)
 
 
 @pytest.mark.parametrize(
