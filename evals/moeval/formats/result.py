@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import Annotated, Literal
 
+from moeval.formats.causes import Cause
 from moeval.formats.evidence import Coverage
 from moeval.formats.precision import Precision
 from moeval.formats.run import EngineReport, Phase
@@ -125,6 +126,7 @@ class TaskResult(Frozen):
     coverage: Coverage | None = None
     changes: list[Change] = []
     stated: list[StatedFinding] = []
+    causes: list[Cause] = []  # of a failure, most likely first
     notes: list[str] = []
 
     @property
@@ -133,13 +135,14 @@ class TaskResult(Frozen):
 
 
 class Result(Versioned):
-    format: Literal[1, 2] = 2  # 2 adds optional fields, and the top-k scale
+    format: Literal[1, 2, 3] = 3  # each adds optional fields, and 2 the top-k scale
     model: str
     precision: Precision
     engine: EngineReport | None  # None when the case was refused before it ran
     no_reference: bool
     outcome: Outcome
     tasks: dict[str, TaskResult]
+    causes: list[Cause] = []  # of all its tasks
     tokens: int = 0
     seconds: float = 0.0
     next_commands: list[str] = []

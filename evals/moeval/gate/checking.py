@@ -117,6 +117,7 @@ def _result(case: Case, checkpoint: Checkpoint, tasks: dict[str, TaskResult], me
         no_reference=case.no_reference,
         outcome=Outcome.worst(result.outcome for result in tasks.values()),
         tasks=tasks,
+        causes=list(dict.fromkeys(cause for result in tasks.values() for cause in result.causes)),
         tokens=sum(task.tokens for task in measured.tasks.values()) if measured else 0,
         seconds=measured.seconds if measured else 0.0,
         next_commands=next_commands,

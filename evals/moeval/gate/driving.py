@@ -54,7 +54,13 @@ class _TaskDriver:
         self._kept: dict[str, Any] = {"quantiser": capabilities.quantiser, "observed": {}}
         prompts = {item: question.requests[0].prompt for item, question in plan.prompts.items()}
         context = AskContext(
-            plan.task.name, plan.reference, prompts, capabilities, bool(plan.questions), plan.reviewing
+            task=plan.task.name,
+            reference=plan.reference,
+            prompts=prompts,
+            capabilities=capabilities,
+            items_run=bool(plan.questions),
+            reviewing=plan.reviewing,
+            max_length=session.max_length,
         )
         self._rounds = {check: check.ask(context) for check in plan.checks}
         self._waiting = {check: round_ for check in plan.checks if (round_ := self._advance(check, None))}

@@ -46,6 +46,7 @@ def task_lines(name: str, task: TaskResult) -> Iterator[str]:
     yield heading + _remarks(task.metrics, task.cut_off, task.truncated)
     for statement in registry.statements(task):
         yield from statement_lines(statement)
+    yield from (f"  cause    {cause.text}" for cause in task.causes)
     if task.reference and task.outcome is not Outcome.PASS:
         yield f"  row      {task.reference}"
     yield from (f"  note     {note}" for note in task.notes)

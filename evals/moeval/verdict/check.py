@@ -1,10 +1,12 @@
 """What a check is. The gate, the reports and `--checks` know a check through this alone."""
 
+import sys
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from moeval.formats.capabilities import Capabilities
+from moeval.formats.causes import Accepted, Cause
 from moeval.formats.evidence import Reference
 from moeval.formats.requests import Reply, Request, Tokens
 from moeval.formats.result import Finding, StatedFinding, TaskResult
@@ -25,6 +27,7 @@ class AskContext(NamedTuple):
     capabilities: Capabilities
     items_run: bool
     reviewing: bool = False  # a refresh is comparing its run with the old row, so one look is enough
+    max_length: int = sys.maxsize  # the most tokens that a request may come to hold
 
 
 class Round(NamedTuple):
@@ -44,6 +47,7 @@ class JudgeContext(NamedTuple):
     tasks_in_case: int = 1
     by_item: bool = False  # the items were named one by one: each is shown, and any that is lost fails
     decode: Callable[[list[int]], str] | None = None  # tokens to text, to show them
+    accepted: Sequence[Accepted] = ()  # by the row and by the test
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Judgement:
     fields: Mapping[str, Any] = field(default_factory=dict)  # of the task's result, for a check that has its own
     notes: Sequence[str] = ()
     errors: Sequence[str] = ()  # why the replies cannot be judged
+    causes: Sequence[Cause] = ()  # of its failures, most likely first
 
 
 class Statement(NamedTuple):

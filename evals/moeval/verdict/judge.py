@@ -31,6 +31,7 @@ def judge(
     judgements = [check.judge(context) for check in usable]
     for judgement in judgements:
         fields |= judgement.fields
+    fields["causes"] = [cause for judgement in judgements for cause in judgement.causes]
     result = TaskResult(outcome=Outcome.ERROR, stated=[f for each in judgements for f in each.stated], **fields)
     if errors := [error for judgement in judgements for error in judgement.errors]:
         return result.model_copy(update={"notes": errors})
