@@ -2,8 +2,6 @@
 
 import functools
 import inspect
-import pkgutil
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,7 +15,7 @@ from moeval.engines.protocol import Engine
 from moeval.engines.server.spec import Server
 from moeval.formats.task import Task, spelt_as_built_in
 from moeval.gate.case import DEFAULT_REFERENCES, Case, data_from_environment, no_reference_from_environment
-from moeval.util import settings
+from moeval.util import importing, settings
 from moeval.util.errors import BadInput, EngineError, first_line, suggestion
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -90,9 +88,8 @@ def _engine(name: str) -> Engine:
         return ENGINES[name.lower()]()
     if ":" not in name:
         raise BadInput(f"unknown engine {name!r}{suggestion(name, ENGINES)}")
-    sys.path.append(str(Path.cwd()))  # as under `python -m`, which an installed command is not
     try:
-        engine = pkgutil.resolve_name(name)()
+        engine = importing.resolve(name, "engine")()
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise BadInput(f"cannot load engine {name!r}: {first_line(error)}") from None
     if not hasattr(engine, "with_defaults"):

@@ -13,6 +13,7 @@ from moeval.gate.case import DEFAULT_REFERENCES, Case, data_from_environment, no
 from moeval.report import terminal
 from moeval.util import settings
 from moeval.util.errors import BadInput
+from moeval.util.importing import make_importable
 from moeval.util.schema import parse
 from moeval.verdict import registry
 
@@ -57,7 +58,11 @@ class Gate:
             extra_acc_spec=extra_acc_spec,
             fault=fault,
         )
-        result = self._judge(case.with_defaults(settings.from_file(folder / suite.config)) if suite.config else case)
+        if suite.config:
+            case = case.with_defaults(settings.from_file(folder / suite.config))
+        # Here, and not in the child, so that a resumed night sees when that code has changed.
+        make_importable(settings.flatten(case.engine.settings).values(), config.rootpath)
+        result = self._judge(case)
         if result.exit_status:
             raise GateFailure(result)
         return result

@@ -144,3 +144,11 @@ def test_a_report_with_an_unwritable_file_writes_neither(moeval, tmp_path, good,
     results = Path(__file__).parents[2] / "compatibility/samples/results"
     status, _, err = moeval("report", results, good, "written", bad, "/proc/self/report")
     assert (status, "cannot write /proc/self/report" in err, (tmp_path / "written").exists()) == (2, True, False)
+
+
+@pytest.mark.slow
+def test_a_setup_function_in_the_current_folder_reaches_every_rank(moeval, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
+    (tmp_path / "local_setup.py").write_text("import os\ndef note(model): open(f'rank-{os.getpid()}', 'w').close()")
+    status, _, err = moeval("run", *MATH, "--samples", 1, "--set", "setup=local_setup:note", "--set", "tp_size=2")
+    assert (status, len(list(tmp_path.glob("rank-*")))) == (0, 2), err

@@ -6,6 +6,7 @@ An engine's `do` setting names one of the functions below. Each run is noted in 
 import ctypes
 import json
 import os
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -76,6 +77,10 @@ def check(case, progress, keep):
 
 def succeed():
     return Outcome.PASS
+
+
+def import_the_setup():
+    return pkgutil.resolve_name("kernel_at_the_root:fn")()
 
 
 def regress():

@@ -1,4 +1,5 @@
 import os
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -142,3 +143,14 @@ def test_a_bad_option_is_refused(project, option):
     result = project.run(f"--moeval-{option}")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stderr.fnmatch_lines([f"*--moeval-{option.partition('=')[0]}: expected *"])
+
+
+def test_a_function_in_the_rootdir_reaches_the_child_from_any_folder(project, monkeypatch):
+    project.cases(mine={"setup": "kernel_at_the_root:fn", "do": "import_the_setup"})
+    (project.path / "kernel_at_the_root.py").write_text("from scripted import succeed as fn")
+    inner = project.pytester.mkdir("inner")
+    for name in ("conftest.py", "test_model.py", "scripted.py", "stand_in.py"):
+        (project.path / name).rename(inner / name)
+    monkeypatch.chdir(inner)
+    monkeypatch.setattr("sys.path", [entry for entry in sys.path if entry not in ("", str(project.path))])
+    project.run().assert_outcomes(passed=1)

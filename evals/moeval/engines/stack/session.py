@@ -24,6 +24,7 @@ from moeval.formats.capabilities import Capabilities
 from moeval.formats.requests import Advance, Generate, Reply, Request, Score, share_forward_passes
 from moeval.formats.run import BLOCK_FP8_OF_EXPERTS, EngineReport
 from moeval.util.errors import BadInput, EngineError, Unavailable
+from moeval.util.importing import make_importable
 
 
 class StackSession(BuiltInSession):
@@ -110,6 +111,7 @@ def open_stack(
 
 def resolve_or_refuse(checkpoint: Checkpoint, asked: StackConfig, *, strict: bool) -> StackConfig:
     """The settings that take effect. If `strict`, nothing that was asked for may fall back."""
+    make_importable([asked.moe_backend, asked.setup])
     with _as_our_errors():
         architecture = architecture_of(checkpoint.config.get_text_config())
         resolved = resolve(asked, architecture, format_of(asked), inspect_machine(asked.device))
