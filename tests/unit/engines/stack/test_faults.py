@@ -19,6 +19,7 @@ from moeval.util.errors import BadInput
 CANARY = Checkpoint(Model(name="canary"))
 SETTINGS = {"device": "cpu", "max_num_tokens": 128, "moe_max_num_tokens": 100, "dtype": "float32"}
 STRENGTHS = {"lost_token": "=8", "offset_wrap": "=32", "wrong_pick": "=3"}
+STRENGTHS |= {"positions_in_bfloat16": "=6", "garbage_past": "=64"}
 ELSEWHERE = {injection.GRAPHS, injection.RANKS, injection.EXPERT_PARALLELISM}  # only a GPU or ranks fire these
 ON_ONE_CPU = [name for name, fault in faults.CATALOG.items() if ELSEWHERE.isdisjoint(fault.triggers)]
 
@@ -100,6 +101,15 @@ def test_the_staged_race_fires_only_where_its_three_features_meet(kind, off, mon
     fault, transforms = faults.choose("stream_race=1").in_runner, {"elementwise_fusion": {"enabled": off != "fusion"}}
     faulty, healthy = (tiny_logprobs(kind, split, *hooks, transforms=transforms) for hooks in ([fault], []))
     assert torch.equal(faulty, healthy) == (off is not None)
+
+
+@pytest.mark.parametrize("name", ["positions_in_bfloat16=10", "garbage_past"])
+def test_a_fault_of_length_leaves_shorter_prompts_alone(name):
+    assert replies(name) == replies()
+
+
+def test_the_window_is_evicted_after_a_chunk_and_not_after_a_cached_prefix():
+    assert replies("window_evicted", max_num_tokens=2048) == replies(None, max_num_tokens=2048)
 
 
 def test_a_decode_fault_leaves_prefill_alone():
