@@ -31,6 +31,10 @@ class _Index(BaseModel):
     weight_map: dict[str, str]
 
 
+class _Settings(BaseModel, extra="allow"):
+    pass
+
+
 class Checkpoint:
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -121,6 +125,12 @@ class Checkpoint:
             raise BadInput(f"{own} is truncated or corrupt: {_cause(error)}") from None
         ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
         return frozenset(token for token in [*ends, self.tokenizer.eos_token_id] if token is not None)
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        """What generation_config.json states, with no defaults filled in."""
+        own = self._config_folder / "generation_config.json"
+        return parse_json(_Settings, own.read_bytes(), str(own)).model_dump() if own.is_file() else {}
 
     def weight_files(self) -> list[Path]:
         """The safetensors files that transformers would read, or else all, each checked to be whole."""

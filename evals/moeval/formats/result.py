@@ -127,6 +127,7 @@ class TaskResult(Frozen):
     changes: list[Change] = []
     stated: list[StatedFinding] = []
     causes: list[Cause] = []  # of a failure, most likely first
+    not_checked: dict[str, str] = {}  # by check, why it did not run
     notes: list[str] = []
 
     @property

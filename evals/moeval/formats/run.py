@@ -61,6 +61,7 @@ class TaskRun(Frozen):
     items: list[Item]
     token_logprobs: Annotated[list[TokenLogprobs], stored_as("readings")] = []
     observed: dict[str, JsonValue] = {}  # by check, for those without a field here
+    not_checked: dict[str, str] = {}  # by check, why it did not run
     quantiser: str | None = None  # how the engine rounded the weights as it loaded them, if it says
     tokens: int = 0  # in all prompts and answers, before any prefix sharing
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -13,7 +13,7 @@ from moeval.formats.task import TASK_SETTINGS, Task
 from moeval.util.errors import BadInput, BadSetting, suggestion
 from moeval.util.schema import parse
 from moeval.util.settings import FileSettings, Settings, flatten, merge
-from moeval.verdict import registry
+from moeval.verdict import selection
 
 DEFAULT_REFERENCES = Path("references")
 
@@ -26,9 +26,10 @@ class Case:
     data: Path | None = None
     references: Path = DEFAULT_REFERENCES
     no_reference: bool = False
-    checks: tuple[str, ...] = field(default_factory=registry.names)
+    checks: tuple[str, ...] = (selection.DEFAULT,)  # names of checks, or of groups of them
     extra_acc_spec: str | None = None
     fault: str | None = None
+    fail_fast: bool = False
 
     def __post_init__(self) -> None:
         names = [task.name for task in self.tasks]
@@ -36,13 +37,12 @@ class Case:
             raise BadInput("no task was given")
         if twice := [name for name in names if names.count(name) > 1]:
             raise BadInput(f"task {twice[0]!r} was given twice")
-        if not self.checks or set(self.checks) - set(registry.names()):
-            raise BadInput(f"checks must be some of {', '.join(registry.names())}, not {list(self.checks)}")
+        selection.validate(self.checks)
 
     @property
     def quick(self) -> bool:
         """Whether no item runs."""
-        return set(self.checks) <= set(registry.quick())
+        return not any(check.needs.items for check in selection.candidates(self.checks))
 
     def with_defaults(self, *layers: Settings) -> Self:
         """Give each setting to the model, the tasks or the engine, whichever it belongs to. Later layers win."""

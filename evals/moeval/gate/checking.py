@@ -8,17 +8,20 @@ from moeval.engines.protocol import traits_of
 from moeval.formats.evidence import Reference
 from moeval.formats.result import Outcome, Result, TaskResult
 from moeval.formats.row import Row, RowKey
-from moeval.formats.run import UNSEEN_WEIGHTS, Run
+from moeval.formats.run import UNSEEN_WEIGHTS, Run, TaskRun
 from moeval.gate import commands
 from moeval.gate.case import Case
-from moeval.gate.driving import measure
+from moeval.gate.driving import ENDED_EARLY, measure
 from moeval.gate.lookup import choose_keys
-from moeval.gate.planning import TaskPlan, build_questions, choose_items, key_of, load, plan
+from moeval.gate.planning import TaskPlan, build_questions, choose_items, key_of, load, plan, plan_case
 from moeval.store.references import Store
 from moeval.util.errors import BadInput
 from moeval.util.progress import Progress, silent
+from moeval.verdict import selection
 from moeval.verdict.comparable import incomparable
 from moeval.verdict.judge import judge
+
+__all__ = ["check", "key_of", "load", "plan", "run"]
 
 
 def run(case: Case, progress: Progress = silent) -> Run:
@@ -39,26 +42,38 @@ def check(case: Case, progress: Progress = silent, keep: Callable[[Run], object]
     # Whatever can be refused is refused before the model loads, since that is where the time goes.
     if refused := _without_reference(case, checkpoint, missing):
         return _result(case, checkpoint, refused, None)
-    plans = [plan(case, task, references[task.name], progress) for task in tasks]
+    plans = plan_case(case, tasks, references, progress)
     if refused := {p.task.name: why for p in plans if (why := _not_comparable(p, references[p.task.name]))}:
         return _result(case, checkpoint, refused, None)
 
-    measured = measure(case, checkpoint, plans, progress, strict=True)
+    def failed(work: TaskPlan, run: TaskRun) -> bool:
+        return _judge(case, checkpoint, work, run).outcome is Outcome.REGRESSION
+
+    measured = measure(case, checkpoint, plans, progress, strict=True, failed=failed if case.fail_fast else None)
     keep(measured)
-    results = {}
-    for task in case.tasks:
-        reference = references[task.name]
-        result = judge(
-            measured.tasks[task.name],
-            reference,
-            checks=case.checks,
-            tasks_in_case=len(case.tasks),
-            by_item=task.items is not None,
-            decode=checkpoint.tokenizer.decode,
-        )
-        result.notes.extend(missing.get(task.name, notes[task.name]) + _other_weights(reference, measured))
-        results[task.name] = result
+    results, unfinished = {}, [work.task.name for work in plans if work.task.name not in measured.tasks]
+    for work in plans:
+        if (name := work.task.name) not in unfinished:
+            results[name] = result = _judge(case, checkpoint, work, measured.tasks[name])
+            result.notes.extend(missing.get(name, notes[name]) + _other_weights(work.reference, measured))
+    if unfinished:
+        result.notes.append(f"{ENDED_EARLY}, with no verdict on {', '.join(unfinished)}")
     return _result(case, checkpoint, results, measured)
+
+
+def _judge(case: Case, checkpoint: Checkpoint, work: TaskPlan, run: TaskRun) -> TaskResult:
+    result = judge(
+        run,
+        work.reference,
+        checks=[check.name for check in work.checks],
+        tasks_in_case=len(case.tasks),
+        by_item=work.task.task.items is not None,
+        decode=checkpoint.tokenizer.decode,
+    )
+    for name in selection.held_back(case.checks, work.reference):
+        if name not in work.earlier:
+            result.not_checked[name] = "it is a default only with a newly recorded row; --checks all adds it"
+    return result
 
 
 class _AnyProtocol(RowKey):
@@ -79,7 +94,7 @@ def _other_protocol(store: Store, key: RowKey) -> list[str]:
 
 
 def _without_reference(case: Case, checkpoint: Checkpoint, missing: dict[str, list[str]]) -> dict[str, TaskResult]:
-    if case.no_reference:
+    if case.no_reference or not any(check.needs.reference for check in selection.candidates(case.checks)):
         return {}
     wanted = f"{case.model.name} in {case.engine.precision(checkpoint)} under this protocol"
     return {

@@ -14,7 +14,7 @@ from moeval.formats.result import Outcome, TaskResult
 from moeval.formats.task import TASK_SETTINGS
 from moeval.gate.case import DEFAULT_REFERENCES, Case
 from moeval.util.settings import flatten
-from moeval.verdict import registry
+from moeval.verdict import selection
 
 _ITEMS_RERUN = 10
 
@@ -34,7 +34,7 @@ def command(verb: str, case: Case, *extra: str) -> str:
         "--references": None if case.references.resolve() == DEFAULT_REFERENCES.resolve() else case.references,
         "--extra-acc-spec": case.extra_acc_spec,
         "--fault": case.fault,
-        "--checks": ",".join(case.checks) if verb == "check" and set(case.checks) != set(registry.names()) else None,
+        "--checks": ",".join(case.checks) if verb == "check" and case.checks != (selection.DEFAULT,) else None,
     }
     words += [word for option, value in options.items() if value for word in (option, str(value))]
     settings = flatten(case.engine.settings) | first.model_dump(

@@ -2,13 +2,12 @@
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
 from moeval.engines.checkpoint import Checkpoint
 from moeval.engines.protocol import Session, capabilities_of, traits_of, weights_of
-from moeval.formats.capabilities import Capabilities
 from moeval.formats.requests import Reply, Request, share_forward_passes
 from moeval.formats.run import Run, TaskRun
 from moeval.gate import provenance
@@ -16,22 +15,31 @@ from moeval.gate.asking import ask, generated_tokens
 from moeval.gate.case import Case
 from moeval.gate.planning import TaskPlan
 from moeval.tasks.scoring import chance, refuse_lost_marker, score_item
-from moeval.util.errors import BadInput
+from moeval.util.errors import BadInput, EngineError
 from moeval.util.progress import Progress
-from moeval.verdict.check import AskContext, Check, Round
+from moeval.verdict import selection
+from moeval.verdict.check import AskContext, Check, NotChecked, Round, Rounds
+
+Failed = Callable[[TaskPlan, TaskRun], bool]
+ENDED_EARLY = "the case ended at its first failed check"
 
 
-def measure(case: Case, checkpoint: Checkpoint, plans: Sequence[TaskPlan], progress: Progress, *, strict: bool) -> Run:
+def measure(
+    case: Case,
+    checkpoint: Checkpoint,
+    plans: Sequence[TaskPlan],
+    progress: Progress,
+    *,
+    strict: bool,
+    failed: Failed | None = None,
+) -> Run:
+    """With `failed`, the run ends as soon as that holds, and leaves out the other unfinished tasks."""
     traits = traits_of(case.engine)
     if case.fault is not None and not traits.can_be_opened_up:
         raise BadInput("faults are injected into the stack; leave out --fault or use --engine stack")
     with case.engine.open(checkpoint, strict=strict, fault=case.fault) as session:
-        started, capabilities = time.perf_counter(), capabilities_of(session)
-        # Every round that needs no items comes first, in the order of a quick check, which ends there.
-        drivers = [_TaskDriver(session, capabilities, plan, progress) for plan in plans]
-        if capabilities.flushes_cache and any(plan.questions for plan in plans):
-            session.flush_cache()  # type: ignore[attr-defined]  # or prompts seen so far would not be computed again
-        tasks = {driver.plan.task.name: driver.finish() for driver in drivers}
+        started = time.perf_counter()
+        tasks = _drive(session, [_TaskDriver(case, checkpoint, session, plan, progress) for plan in plans], failed)
         seconds, report = time.perf_counter() - started, session.report()
         weights = "random" if traits.random_weights else weights_of(session, report, checkpoint)
     return Run(
@@ -45,15 +53,36 @@ def measure(case: Case, checkpoint: Checkpoint, plans: Sequence[TaskPlan], progr
     )
 
 
-class _TaskDriver:
-    """Making one runs each check up to its round among the items."""
+def _drive(session: Session, drivers: Sequence["_TaskDriver"], failed: Failed | None) -> dict[str, TaskRun]:
+    # Every round that needs no items comes first, in the order of a quick check, which ends there.
+    for driver in drivers:
+        for check in driver.plan.checks:
+            driver.start(check)
+            if failed and failed(driver.plan, run := driver.so_far()):
+                return {driver.plan.task.name: run}
+    if capabilities_of(session).flushes_cache and any(driver.plan.questions for driver in drivers):
+        session.flush_cache()  # type: ignore[attr-defined]  # or prompts seen so far would not be computed again
+    tasks = {}
+    for driver in drivers:
+        tasks[driver.plan.task.name] = run = driver.finish()
+        if failed and failed(driver.plan, run):
+            break
+    return tasks
 
-    def __init__(self, session: Session, capabilities: Capabilities, plan: TaskPlan, progress: Progress) -> None:
-        self.session, self.plan, self.progress = session, plan, progress
-        self.tokens = 0
+
+class _TaskDriver:
+    def __init__(
+        self, case: Case, checkpoint: Checkpoint, session: Session, plan: TaskPlan, progress: Progress
+    ) -> None:
+        self.case, self.session, self.plan, self.progress = case, session, plan, progress
+        self.tokens, capabilities = 0, capabilities_of(session)
+        self._answers: list[tuple[str, Request, Reply]] = []
+        self._not_checked: dict[str, str] = {}
+        self._rounds: dict[Check, Rounds] = {}
+        self._waiting: dict[Check, Round] = {}
         self._kept: dict[str, Any] = {"quantiser": capabilities.quantiser, "observed": {}}
         prompts = {item: question.requests[0].prompt for item, question in plan.prompts.items()}
-        context = AskContext(
+        self._context = AskContext(
             task=plan.task.name,
             reference=plan.reference,
             prompts=prompts,
@@ -61,9 +90,28 @@ class _TaskDriver:
             items_run=bool(plan.questions),
             reviewing=plan.reviewing,
             max_length=session.max_length,
+            checkpoint=checkpoint,
+            answers=self._answers,
         )
-        self._rounds = {check: check.ask(context) for check in plan.checks}
-        self._waiting = {check: round_ for check in plan.checks if (round_ := self._advance(check, None))}
+
+    def start(self, check: Check) -> None:
+        """Runs the check up to its round among the items."""
+        asked_for, first = selection.asked_for(check, self.case.checks), check.name not in self.plan.earlier
+        self._rounds[check] = check.ask(self._context._replace(asked_for=asked_for, first=first))
+        if round_ := self._advance(check, None):
+            self._waiting[check] = round_
+
+    def so_far(self) -> TaskRun:
+        """The run, if it were to end before its items."""
+        kept, not_checked = self._kept, dict(self._not_checked)
+        for check in self.plan.checks:
+            waiting = self._waiting.get(check)
+            if check.needs.items or check not in self._rounds or (waiting and waiting.so_far is None):
+                not_checked[check.name] = ENDED_EARLY
+            elif waiting:
+                kept = _merged(kept, check, waiting.so_far)
+        protocol = self.plan.task.protocol
+        return TaskRun(protocol=protocol, score=None, items=[], tokens=self.tokens, not_checked=not_checked, **kept)
 
     def finish(self) -> TaskRun:
         task, questions = self.plan.task, self.plan.questions
@@ -75,6 +123,7 @@ class _TaskDriver:
         answered = dict(zip(order, self._ask([labelled[index] for index in order], task.name), strict=True))
         replies = (answered[index] for index in range(len(labelled)))
 
+        self._answers += [(*pair, answered[index]) for index, pair in enumerate(own)]
         refuse_lost_marker(task, [text for index in range(len(own)) if (text := answered[index].text) is not None])
         items = [score_item(task, q, list(itertools.islice(replies, len(q.requests)))) for q in questions]
         for check, round_ in self._waiting.items():
@@ -88,6 +137,7 @@ class _TaskDriver:
             chance=100 * fmean(chance(task, question) for question in questions) if items else 0,
             items=items,
             tokens=self.tokens,
+            not_checked=self._not_checked,
             **self._kept,
         )
 
@@ -97,8 +147,12 @@ class _TaskDriver:
             try:
                 round_ = self._rounds[check].send(replies)
             except StopIteration as done:
-                kept = dict(check.kept(done.value))
-                self._kept |= kept | {"observed": self._kept["observed"] | kept.get("observed", {})}
+                self._kept = _merged(self._kept, check, done.value)
+                return None
+            except NotChecked as why:
+                if check.name in self.case.checks:
+                    raise EngineError(f"the {check.name} check was asked for by name, and {why}") from None
+                self._not_checked[check.name] = str(why)
                 return None
             if round_.among_items:
                 return round_
@@ -110,3 +164,8 @@ class _TaskDriver:
             (label, request), tokenizer = labelled[leader], self.plan.task.encoder.tokenizer
             self.tokens += len(request.prompt) + generated_tokens(label, request, replies[leader], tokenizer)
         return replies
+
+
+def _merged(fields: dict[str, Any], check: Check, returned: Any) -> dict[str, Any]:
+    kept = dict(check.kept(returned))
+    return fields | kept | {"observed": fields["observed"] | kept.get("observed", {})}

@@ -1,6 +1,6 @@
 """What a case will ask of its engine: which items, and the prompts that its checks build on."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from moeval.engines.checkpoint import Checkpoint
@@ -11,7 +11,7 @@ from moeval.gate.case import Case
 from moeval.tasks.loaded import LoadedTask, Question
 from moeval.util.errors import BadInput
 from moeval.util.progress import Progress, counter
-from moeval.verdict import registry
+from moeval.verdict import selection
 from moeval.verdict.check import Check
 
 
@@ -23,6 +23,7 @@ class TaskPlan:
     checks: Sequence[Check] = ()
     prompts: dict[str, Question] = field(default_factory=dict)  # by item, for the checks' own requests
     reviewing: bool = False
+    earlier: Collection[str] = ()  # the checks of the case's earlier tasks
 
 
 def load(case: Case) -> tuple[Checkpoint, list[LoadedTask]]:
@@ -63,14 +64,27 @@ def build_questions(task: LoadedTask, ids: Sequence[str], progress: Progress) ->
     return questions
 
 
-def plan(case: Case, task: LoadedTask, reference: Reference | None, progress: Progress) -> TaskPlan:
-    checks = [check for check in registry.load(case.checks) if reference or not check.needs.reference]
+def plan_case(
+    case: Case, tasks: Sequence[LoadedTask], references: Mapping[str, Reference | None], progress: Progress
+) -> list[TaskPlan]:
+    """A task is left out if all that was asked for runs once a case, and has run."""
+    once = case.quick and all(check.once_a_case for check in selection.candidates(case.checks))
+    plans: list[TaskPlan] = []
+    for task in tasks[:1] if once else tasks:
+        earlier = {check.name for each in plans for check in each.checks}
+        plans.append(plan(case, task, references[task.name], progress, earlier))
+    return plans
+
+
+def plan(
+    case: Case, task: LoadedTask, reference: Reference | None, progress: Progress, earlier: Collection[str] = ()
+) -> TaskPlan:
+    chosen = selection.chosen(case.checks, reference)
+    checks = [c for c in chosen if not (c.once_a_case and c.name in earlier) or (c.reads_answers and not case.quick)]
     prompted = list(dict.fromkeys(item for check in checks for item in check.prompts(reference, task.subset)))
-    if case.quick and not prompted and all(check.needs.reference for check in checks):
-        raise BadInput(
-            f"the {' and '.join(case.checks)} check alone needs probes, "
-            f"and {task.name} has no reference with any; refresh it"
-        )
+    if case.quick and not prompted and all(check.needs.reference for check in chosen):
+        names = " and ".join(check.name for check in selection.candidates(case.checks) if check.needs.reference)
+        raise BadInput(f"the {names} check alone needs probes, and {task.name} has no reference with any; refresh it")
     if reference and not reference.items and not task.task.items:
         _refuse_short_data(task, reference)
     items = set() if case.quick else set(choose_items(task, reference))
@@ -81,7 +95,7 @@ def plan(case: Case, task: LoadedTask, reference: Reference | None, progress: Pr
     ]
     digests = {probe.id: probe.digest for probe in reference.probes} if reference else {}
     prompts = {i: task.as_recorded(built[i], digests[i]) if i in digests else built[i] for i in prompted}
-    return TaskPlan(task, questions, reference, checks, prompts)
+    return TaskPlan(task, questions, reference, checks, prompts, earlier=earlier)
 
 
 def _refuse_short_data(task: LoadedTask, reference: Reference) -> None:

@@ -15,7 +15,7 @@ from moeval.util import settings
 from moeval.util.errors import BadInput
 from moeval.util.importing import make_importable
 from moeval.util.schema import parse
-from moeval.verdict import registry
+from moeval.verdict import selection
 
 
 class GateFailure(AssertionError):
@@ -54,9 +54,10 @@ class Gate:
             data=_short(typed_in / option.moeval_data) if option.moeval_data else data_from_environment(),
             references=_short(typed_in / option.moeval_references if option.moeval_references else references),
             no_reference=option.moeval_no_reference or no_reference_from_environment(),
-            checks=registry.names() if checks is None else tuple(checks),
+            checks=(selection.DEFAULT,) if checks is None else (checks,) if isinstance(checks, str) else tuple(checks),
             extra_acc_spec=extra_acc_spec,
             fault=fault,
+            fail_fast=option.moeval_fail_fast,
         )
         if suite.config:
             case = case.with_defaults(settings.from_file(folder / suite.config))

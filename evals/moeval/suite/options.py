@@ -18,6 +18,7 @@ def declare(parser: pytest.Parser) -> None:
     add("--moeval-data", metavar="DIR", help="A folder with MMLU and GSM8K. Default: MOEVAL_DATA, or the hub.")
     add("--moeval-references", metavar="DIR", help="The references folder. Default: references, in the rootdir.")
     add("--moeval-no-reference", action="store_true", help="Only measure a task that has no reference.")
+    add("--moeval-fail-fast", action="store_true", help="End each case at its first failed check.")
     add("--moeval-in-process", action="store_true", help="For debuggers: no child process, timeout or GPU lease.")
     add("--moeval-timeout", metavar="MINUTES", type=minutes, default=180, help="For each case. Default: 180.")
     add("--moeval-cases-per-gpu", metavar="N", type=_count, help="Let N small cases share a card. Default: 1.")

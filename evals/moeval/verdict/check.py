@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol, cast
 
 from moeval.formats.capabilities import Capabilities
 from moeval.formats.causes import Accepted, Cause
@@ -18,6 +18,26 @@ class Needs(NamedTuple):
     reference: bool = True
 
 
+class NotChecked(Exception):
+    """Raised by `ask`, with the reason, where the engine cannot serve the check."""
+
+
+class CheckpointFacts(Protocol):
+    """What the checkpoint's files say. Each is read when it is first asked for."""
+
+    @property
+    def config(self) -> Any: ...
+
+    @property
+    def tokenizer(self) -> Any: ...
+
+    @property
+    def end_tokens(self) -> frozenset[int]: ...
+
+    @property
+    def generation_config(self) -> Mapping[str, Any]: ...
+
+
 class AskContext(NamedTuple):
     """What a check may know as it names its requests."""
 
@@ -28,11 +48,16 @@ class AskContext(NamedTuple):
     items_run: bool
     reviewing: bool = False  # a refresh is comparing its run with the old row, so one look is enough
     max_length: int = sys.maxsize  # the most tokens that a request may come to hold
+    checkpoint: CheckpointFacts = cast(CheckpointFacts, None)  # the gate always gives it
+    asked_for: bool = False  # by name or by `all`, so it may send what a default check should not
+    first: bool = True  # no earlier task of the case has run this check
+    answers: Sequence[tuple[str, Request, Reply]] = ()  # the task's own, once a round among the items has returned
 
 
 class Round(NamedTuple):
     requests: Sequence[tuple[str, Request]]  # each with the item that its prompt is from
     among_items: bool = False  # they ride in the task's own batches, which one round of a check can do
+    so_far: Any = None  # with `among_items`: what `ask` would return if it ended here, for `--fail-fast` to judge
 
 
 Rounds = Generator[Round, list[Reply], Any]
@@ -75,6 +100,13 @@ class Check:
 
     name: ClassVar[str]
     needs: ClassVar[Needs] = Needs()
+    default: ClassVar[bool] = True  # if not, it runs only by its name or by `all`
+    once_a_case: ClassVar[bool] = False  # it runs with the first task alone
+    reads_answers: ClassVar[bool] = False  # even so, it runs with every task whose items run
+
+    def default_with(self, reference: Reference | None) -> bool:
+        """For a default check that is one with only some rows, such as those for which `is_recent` holds."""
+        return True
 
     def prompts(self, reference: Reference | None, sample: Callable[[int], list[str]]) -> list[str]:
         """The items whose prompts it builds on. `sample` gives any number of the task's."""
@@ -94,6 +126,11 @@ class Check:
     def describe(self, result: TaskResult) -> Sequence[Statement]:
         """For the fields that are its own. A stated finding describes itself."""
         return ()
+
+
+def is_recent(reference: Reference | None) -> bool:
+    """Whether the row was recorded since there have been chat and sampled requests, which older gates do not expect."""
+    return bool(reference and reference.row.moeval and reference.row.moeval.format >= 2)
 
 
 def some(names: Sequence[str], shown: int = 5) -> str:

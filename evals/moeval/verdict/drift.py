@@ -32,9 +32,9 @@ class DriftCheck(Check):
             (p.id, probe_request(context.prompts[p.id], p.tokens, phase, bool(p.float32_floor), bool(p.top)))
             for p, phase in asked
         ]
-        scored = []
+        scored: list[TokenLogprobs] = []
         for among_items in [False] * (not context.reviewing) + [True] * context.items_run if asked else []:
-            replies = yield Round(requests, among_items)
+            replies = yield Round(requests, among_items, so_far=scored)
             scored += [logprobs_of(p.id, phase, r, among_items) for (p, phase), r in zip(asked, replies, strict=True)]
         return scored
 

@@ -6,7 +6,7 @@ from typing import Any
 from moeval.formats.evidence import Reference
 from moeval.formats.result import Outcome, TaskResult
 from moeval.formats.run import TaskRun
-from moeval.verdict import registry
+from moeval.verdict import selection
 from moeval.verdict.check import JudgeContext
 from moeval.verdict.comparable import incomparable, scored_differently, unchecked_key
 from moeval.verdict.score import wilson_interval
@@ -21,13 +21,12 @@ def judge(
     by_item: bool = False,
     decode: Callable[[list[int]], str] | None = None,
 ) -> TaskResult:
-    fields = _measurement(run) | {"reference": reference and reference.location}
+    fields = _measurement(run) | {"reference": reference and reference.location, "not_checked": run.not_checked}
     if reference and (reason := incomparable(run.items, [], reference) or scored_differently(run.items, reference)):
         return TaskResult(outcome=Outcome.NOT_COMPARABLE, notes=[reason], **fields)
-    context = JudgeContext(
-        run, reference, registry.names() if checks is None else checks, tasks_in_case, by_item, decode
-    )
-    usable = [check for check in registry.load(context.checks) if reference or not check.needs.reference]
+    chosen = selection.chosen([selection.DEFAULT] if checks is None else checks, reference)
+    context = JudgeContext(run, reference, [check.name for check in chosen], tasks_in_case, by_item, decode)
+    usable = [check for check in chosen if check.name not in run.not_checked]
     judgements = [check.judge(context) for check in usable]
     for judgement in judgements:
         fields |= judgement.fields
@@ -36,20 +35,21 @@ def judge(
     if errors := [error for judgement in judgements for error in judgement.errors]:
         return result.model_copy(update={"notes": errors})
 
-    # Without a reference a check can show that an engine is wrong, and not that it is right.
-    alone = [
-        f for check, each in zip(usable, judgements, strict=True) if not check.needs.reference for f in each.stated
-    ]
+    # Without a reference a check can show that an engine is wrong, and not that it is right. So it passes a task only
+    # if there is a row and nothing else was asked for.
+    decides = reference is not None and not any(check.needs.reference for check in chosen)
+    pairs = () if decides else zip(usable, judgements, strict=True)
+    alone = [finding for check, each in pairs if not check.needs.reference for finding in each.stated]
     outcome = Outcome.of([finding for finding in result.findings if finding.failed or finding not in alone])
     notes = _row_notes(reference) if reference else ["there is no reference"]
     if reference and unchecked_key(run.items, reference):
         notes.append("the row has no digests of its gold answers, so a small change to the answer key would go unseen")
     notes += [note for judgement in judgements for note in judgement.notes]
     if reference and outcome is Outcome.MEASURED:
-        why = (
-            "a model that guesses would pass this reference too" if result.findings else "the row supports none of them"
-        )
-        notes.append(f"no check could have failed: {why}")
+        by_row = [finding for finding in result.findings if finding not in alone]
+        why = "a model that guesses would pass this reference too" if by_row else "the row supports none of them"
+        why = "the engine could not be put to the test" if decides else why
+        notes.append(f"no check{' of the reference' * bool(alone)} could have failed: {why}")
     return result.model_copy(update={"outcome": outcome, "notes": notes})
 
 

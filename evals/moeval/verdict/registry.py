@@ -21,16 +21,13 @@ def load(chosen: Collection[str]) -> list[Check]:
     return [pkgutil.resolve_name(path)() for name, path in CHECKS.items() if name in chosen]
 
 
-def quick() -> tuple[str, ...]:
-    return tuple(check.name for check in load(CHECKS) if not check.needs.items)
-
-
 def statements(result: TaskResult) -> list[Statement]:
     own = [statement for check in load(CHECKS) for statement in check.describe(result)]
-    return own + [
+    stated = [
         Statement(f.label, f, f.text, f.details, f"{f.label} failed" * f.failed, _prefixed(f.label, f.figures))
         for f in result.stated
     ]
+    return own + stated + [Statement(name, None, f"not checked: {why}") for name, why in result.not_checked.items()]
 
 
 def _prefixed(label: str, figures: dict[str, float]) -> dict[str, float]:

@@ -52,11 +52,10 @@ def check(monkeypatch):
 
 
 def test_it_runs_in_rounds_and_reaches_the_text_the_table_junit_and_the_page(check, tmp_path, monkeypatch):
-    assert registry.quick() == ("drift", "repeats")
     outcomes = [
         check("--checks", names, "--references", canary.REFERENCES).outcome for names in ("score,repeats", "repeats")
     ]
-    assert outcomes == ["PASS", "MEASURED"]
+    assert outcomes == ["PASS", "PASS"]
     monkeypatch.setattr(Repeats, "limit", -1)
     result = check("--checks", "repeats", "--references", canary.REFERENCES)
     assert (result.outcome, result.tasks["canary_choice"].items) == ("REGRESSION", 0)
