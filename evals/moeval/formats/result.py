@@ -126,6 +126,7 @@ class TaskResult(Frozen):
     coverage: Coverage | None = None
     changes: list[Change] = []
     stated: list[StatedFinding] = []
+    failed_checks: list[str] = []
     causes: list[Cause] = []  # of a failure, most likely first
     not_checked: dict[str, str] = {}  # by check, why it did not run
     notes: list[str] = []

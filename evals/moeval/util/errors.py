@@ -38,12 +38,14 @@ class EngineError(MoevalError):
 
 
 class NotFinite(EngineError):
+    WORDS = "the engine gave a NaN or infinite log-probability"  # `moeval bisect` knows it by these, in any release
+
     def __init__(self, item: str, decode: bool) -> None:
         super().__init__(item, decode)
         self.item, self.decode = item, decode
 
     def __str__(self) -> str:
-        return f"the engine gave a NaN or infinite log-probability on {self.item}"
+        return f"{self.WORDS} on {self.item}"
 
 
 class Unavailable(EngineError):

@@ -83,6 +83,11 @@ class Judgement:
     errors: Sequence[str] = ()  # why the replies cannot be judged
     causes: Sequence[Cause] = ()  # of its failures, most likely first
 
+    @property
+    def failed(self) -> bool:
+        own = [each for value in self.fields.values() for each in (value if isinstance(value, list) else [value])]
+        return any(isinstance(finding, Finding) and finding.failed for finding in [*self.stated, *own])
+
 
 class Statement(NamedTuple):
     """One line of a result, with the lines under it."""

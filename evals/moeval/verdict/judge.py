@@ -31,6 +31,7 @@ def judge(
     for judgement in judgements:
         fields |= judgement.fields
     fields["causes"] = [cause for judgement in judgements for cause in judgement.causes]
+    fields["failed_checks"] = [check.name for check, each in zip(usable, judgements, strict=True) if each.failed]
     result = TaskResult(outcome=Outcome.ERROR, stated=[f for each in judgements for f in each.stated], **fields)
     if errors := [error for judgement in judgements for error in judgement.errors]:
         return result.model_copy(update={"notes": errors})
