@@ -1,13 +1,14 @@
 """One step's work, packed into a single row of tokens: on the host, and on the device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from moestack.inputs import Inputs
+from moestack.runtime.sampler import Draw
 from moestack.runtime.scheduler import Chunk
 from moestack.runtime.sequence import OutputOptions
 
@@ -24,8 +25,9 @@ class Batch:
     block_tables: np.ndarray
     decodes: int
     read_rows: np.ndarray  # the rows whose next-token distribution is wanted
-    targets: np.ndarray  # [reads, any]; the tokens to score at each, with −1 for the greedy one
+    targets: np.ndarray  # [reads, any]; the tokens to score at each, with −1 for the chosen one
     options: tuple[OutputOptions, ...]  # [reads]
+    draws: dict[int, Draw] = field(default_factory=dict)  # by place among the reads; the others are greedy
 
     def to(self, device: torch.device) -> Inputs:
         arrays = (self.tokens, self.positions, self.slots, self.starts, self.lengths, self.block_tables)
@@ -46,18 +48,21 @@ Pending = Callable[[], StepOutput]  # waits for a step that has been started
 
 def reads(chunk: Chunk) -> range:
     """The positions in `chunk` whose next-token distribution its request needs."""
-    return range(max(chunk.start, len(chunk.sequence.request.prompt) - 1), chunk.end)
+    return range(max(chunk.start, len(chunk.sequence.request.prompt) - 1, chunk.sequence.preempted_at), chunk.end)
 
 
 def pack(chunks: list[Chunk], block_size: int) -> Batch:
     """It may come before the previous step's chosen tokens, which `feed` then fills in."""
     tokens: list[int] = []
-    read_rows, targets, options = [], [], []
+    read_rows: list[int] = []
+    targets, options, draws = [], [], {}
     tables = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), np.int32)
     for table, chunk in zip(tables, chunks, strict=True):
         sequence, request = chunk.sequence, chunk.sequence.request
         for position in reads(chunk):
             step = position + 1 - len(request.prompt)
+            if request.sampling:
+                draws[len(read_rows)] = Draw(request.sampling, request.sampling.uniform(step))
             read_rows.append(len(tokens) + position - chunk.start)
             options.append(request.options)
             targets.append(
@@ -83,6 +88,7 @@ def pack(chunks: list[Chunk], block_size: int) -> Batch:
         read_rows=np.array(read_rows, np.int64),
         targets=np.array([row + (-1,) * (widest - len(row)) for row in targets], np.int64).reshape(-1, widest),
         options=tuple(options),
+        draws=draws,
     )
 
 

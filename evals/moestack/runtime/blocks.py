@@ -26,9 +26,9 @@ class BlockManager:
         return len(self._empty) + len(self._idle)
 
     def allocate(self, sequence: Sequence) -> bool:
-        """Reserve every block that `sequence` can come to need, so that it never stalls once admitted."""
+        """Reserve blocks for the tokens that `sequence` has so far."""
         shared = list(self._cached_prefix(sequence))
-        fresh = -(-sequence.request.cached_tokens // self.size) - len(shared)
+        fresh = -(-len(sequence.tokens) // self.size) - len(shared)
         if fresh + sum(block in self._idle for block in shared) > self.available:
             return False
         for block in shared:
@@ -38,6 +38,10 @@ class BlockManager:
         for block in sequence.blocks:
             self.holders[block] += 1
         return True
+
+    def grow(self, sequence: Sequence) -> None:
+        sequence.blocks.append(self._take())
+        self.holders[sequence.blocks[-1]] += 1
 
     def publish(self, sequence: Sequence, end: int) -> None:
         """Offer the prompt's blocks up to token `end` for reuse.

@@ -17,7 +17,7 @@ from moestack.runtime.blocks import BlockManager
 from moestack.runtime.model_runner import RunnerConfig
 from moestack.runtime.ranks import ManyRanks, OneRank
 from moestack.runtime.scheduler import Chunk, Scheduler
-from moestack.runtime.sequence import Request, Sequence
+from moestack.runtime.sequence import Request, Sampling, Sequence
 
 _DEALT_TOGETHER = 8  # neighbouring requests often part a prefix, which only one rank's cache can exploit
 
@@ -87,7 +87,7 @@ class Executor:
                 {"computed_tokens": len(batch.tokens), "decoded_tokens": decoded} if chunks else {"idle_ranks": 1}
             )
         batches = [part.batch for part in step]
-        unread = replace(batches[0], read_rows=batches[0].read_rows[:0], options=())
+        unread = replace(batches[0], read_rows=batches[0].read_rows[:0], options=(), draws={})
         return self.ranks.step(batches + [unread] * (self.config.tp_size - len(batches)))
 
     def counters(self) -> dict[str, int]:
@@ -114,9 +114,11 @@ class Executor:
                 raise InvalidConfig(f"a request needs {request.cached_tokens} tokens, and {setting} allows {limit}")
         if not request.prompt or request.steps < 1:
             raise InvalidConfig("a request needs a prompt and at least one step")
-        if (largest := max(request.prompt + request.forced + request.alternatives)) >= (
-            size := self.model_config.vocab_size
-        ):
+        sampling = request.sampling or Sampling()
+        if not (sampling.temperature >= 0 and 0 < sampling.top_p <= 1 and sampling.top_k >= 0):
+            raise InvalidConfig("temperature and top_k cannot be negative, and top_p is above 0 and at most 1")
+        tokens, size = request.prompt + request.forced + request.alternatives, self.model_config.vocab_size
+        if (largest := max(tokens + sampling.allowed)) >= size:
             raise InvalidConfig(f"token {largest} is outside the model's vocabulary of {size}: wrong tokenizer?")
 
 

@@ -22,6 +22,7 @@ from moestack.resolution import import_function
 from moestack.runtime.batch import Batch, Pending, StepOutput, padding
 from moestack.runtime.cache_size import cache_blocks, graph_reserve
 from moestack.runtime.graphs import Graphs
+from moestack.runtime.sampler import sample
 from moestack.runtime.sequence import OutputOptions
 from moestack.transforms import elementwise_fusion, multi_stream_moe
 
@@ -101,7 +102,7 @@ class ModelRunner:
                     for array in (batch.read_rows, batch.targets)
                 )
                 logprobs = self.logits(hidden[rows], float32).log_softmax(-1, dtype=torch.float32)
-                best = logprobs.argmax(-1, keepdim=True)
+                best = self.choose(logprobs, batch, part)[:, None]
                 scored = logprobs.gather(1, torch.where(wanted < 0, best, wanted))
                 parts.append((part, best[:, 0], scored, logprobs.topk(listed) if counts[part].any() else None))
 
@@ -118,6 +119,13 @@ class ModelRunner:
             return StepOutput(chosen_tokens.tolist(), values.tolist(), top_logprobs)
 
         return wait
+
+    def choose(self, logprobs: torch.Tensor, batch: Batch, reads: np.ndarray) -> torch.Tensor:
+        chosen = logprobs.argmax(-1)
+        if batch.draws:
+            draws = {row: batch.draws[read] for row, read in enumerate(reads.tolist()) if read in batch.draws}
+            sample(logprobs, draws, chosen)
+        return chosen
 
     def logits(self, hidden: torch.Tensor, float32: bool = False) -> torch.Tensor:
         head = self.float32_head if float32 and hidden.dtype != torch.float32 else self.model.lm_head

@@ -1,4 +1,4 @@
-"""Continuous batching with chunked prefill: which tokens of which sequences run next. No tensors."""
+"""Continuous batching with chunked prefill and preemption: which tokens of which sequences run next. No tensors."""
 
 from collections import Counter, deque
 from typing import NamedTuple
@@ -20,11 +20,12 @@ class Scheduler:
         self.max_num_tokens = max_num_tokens
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+        self.preempted: list[Sequence] = []  # by the latest step, newest first
         self.counters: Counter[str] = Counter()
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or self.running)
+        return bool(self.waiting or self.running or self.preempted)
 
     def schedule(self) -> list[Chunk]:
         """In order of admission. Only the newest sequence can be part way through its prompt, so decodes lead."""
@@ -34,6 +35,8 @@ class Scheduler:
             sequence = self.running[len(chunks)]
             start = sequence.computed
             end = min(max(len(sequence.tokens), start + 1), start + budget)  # a decode's token may not be chosen yet
+            if end > len(sequence.blocks) * self.blocks.size and not self._grow(sequence):
+                break
             if start < len(sequence.request.prompt):
                 self.blocks.publish(sequence, end)
             if end < len(sequence.tokens):
@@ -45,15 +48,31 @@ class Scheduler:
 
     def retire(self) -> list[Sequence]:
         """Steps run in order, so a sequence can give up its blocks while its last step is under way."""
+        # Only now do the preempted wait again: the step before may have added a token to them, or stopped them.
+        self.waiting.extendleft(sequence for sequence in self.preempted if not sequence.stopped)
+        stopped, self.preempted = [sequence for sequence in self.preempted if sequence.stopped], []
         retired = [sequence for sequence in self.running if not sequence.needs_steps]
         if retired:
             self.running = [sequence for sequence in self.running if sequence.needs_steps]
         for sequence in retired:
             self.blocks.release(sequence)
-        return retired
+        return retired + stopped
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Takes a block, from the newest sequences if it must. False if `sequence` itself had to give way."""
+        while not self.blocks.available:
+            newest = self.running.pop()
+            newest.preempted_at, newest.computed = max(newest.preempted_at, newest.computed), 0
+            self.blocks.release(newest)
+            self.preempted.append(newest)
+            self.counters["preemptions"] += 1
+            if newest is sequence:
+                return False
+        self.blocks.grow(sequence)
+        return True
 
     def _admit(self) -> bool:
-        if not self.waiting or len(self.running) == self.max_batch_size:
+        if not self.waiting or self.preempted or len(self.running) == self.max_batch_size:
             return False
         if not self.blocks.allocate(self.waiting[0]):
             self.counters["cache_waits"] += 1

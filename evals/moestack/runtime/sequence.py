@@ -1,5 +1,6 @@
 """A request, and its progress through the executor."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -13,8 +14,24 @@ class OutputOptions:
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """Applied in this order: allowed tokens, temperature, top-k, top-p. Reported log-probabilities come before all."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is no limit
+    seed: int = 0
+    allowed: tuple[int, ...] = ()  # if any, the only tokens that may be chosen
+
+    def uniform(self, step: int) -> float:
+        """It depends on the seed and the step alone, so neither the batch nor a preemption changes a draw."""
+        bits = hashlib.blake2b(f"{self.seed}/{step}".encode(), digest_size=8).digest()
+        return int.from_bytes(bits) / 2**64 if self.temperature else 0.0
+
+
+@dataclass(frozen=True)
 class Request:
-    """Read `steps` next-token distributions after `prompt`, feeding `forced` tokens or else the greedy ones."""
+    """Read `steps` next-token distributions after `prompt`, feeding `forced` tokens or else the chosen ones."""
 
     prompt: tuple[int, ...]
     steps: int
@@ -23,6 +40,7 @@ class Request:
     alternatives: tuple[int, ...] = ()  # further tokens to score at the first step
     stop: Callable[[list[int]], bool] | None = None
     options: OutputOptions = OutputOptions()
+    sampling: Sampling | None = None  # None is greedy
 
     @property
     def cached_tokens(self) -> int:
@@ -40,6 +58,7 @@ class Sequence:
     alternatives: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     stopped: bool = False
+    preempted_at: int = 0  # positions before this have been read, and run again only to refill the cache
 
     def __post_init__(self) -> None:
         self.tokens = [*self.request.prompt, *(self.request.forced[:-1] if self.request.in_prefill else ())]
@@ -54,7 +73,8 @@ class Sequence:
 
     @property
     def decoding(self) -> bool:
-        return self.computed > len(self.request.prompt) and not self.request.in_prefill
+        fed = self.computed > len(self.request.prompt) and self.computed > self.preempted_at + 1
+        return fed and not self.request.in_prefill
 
     def record(self, chosen: int, logprob: float) -> None:
         request = self.request

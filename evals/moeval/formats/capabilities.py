@@ -17,6 +17,7 @@ class Traits:
     translate: Callable[[Settings], Settings] = dict  # from aliases to its own keys
     follows_dtype: bool = False  # it computes in the `dtype` that it is given, where others only declare it
     is_reference: bool = False
+    leaves_sampling_to_tasks: bool = False  # so `temperature` and the like are never settings of its own
     can_be_opened_up: bool = False  # faults can be injected into it, and its layers watched
     runs_only_our_code: bool = False  # so a result may be reused while that code is unchanged
 
@@ -28,4 +29,8 @@ class Capabilities:
     phases: tuple[Phase, ...] = PHASES  # in which it scores given tokens
     runs_checkpoint: bool = False  # its weights are the checkpoint's files, and not another machine's
     quantiser: str | None = None  # how it rounds 16-bit weights when it quantises them
+    samples: bool = False  # it follows `Generate.sampling`
+    has_sampling_defaults: bool = False  # and `Sampling.unset`
+    lists_generated: bool = False  # it follows `Generate.top`
+    restricts_tokens: bool = False  # it follows `Generate.allowed`, or declines it
     flushes_cache: bool = False  # it has `flush_cache()`, which forgets every cached prefix

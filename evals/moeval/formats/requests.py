@@ -9,13 +9,28 @@ Advance = Callable[[int], None]  # called with the number of requests that have 
 
 
 @dataclass(frozen=True)
+class Sampling:
+    """Applied in this order: temperature, top-k, top-p."""
+
+    temperature: float = 1.0  # above 0
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is no limit
+    seed: int = 0
+    unset: bool = False  # send none of these, so that a server's own defaults apply
+
+
+@dataclass(frozen=True)
 class Generate:
-    """Continue `prompt` greedily, until an end token, a stop string or `max_tokens`."""
+    """Continue `prompt`, until an end token, a stop string or `max_tokens`."""
 
     prompt: Tokens
     max_tokens: int
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
+    # Each of these is set only for an engine whose capabilities say that it takes it.
+    sampling: Sampling | None = None  # None is greedy
+    top: int = 0  # list this many of the likeliest tokens at each position
+    allowed: Tokens = ()  # if any, the only tokens that may be chosen
 
 
 @dataclass(frozen=True)
@@ -44,6 +59,7 @@ class Reply:
     # For each position, the likeliest tokens with their log-probabilities; empty where the engine listed none.
     # If some listed tokens cannot be identified, the key -1 holds the highest of their values.
     top: tuple[Mapping[int, float], ...] = ()
+    declined: str | None = None  # why a server would not serve a Generate with `top` or `allowed`; its text is empty
 
 
 def length(request: Request) -> int:

@@ -21,6 +21,12 @@ MAX_BYTES = 2**30
 BLOCK_FP8_OF_EXPERTS = "routed experts to FP8 in 128×128 blocks, each scaled by its largest value"
 
 
+class Repeat(Frozen):
+    score: ItemScore
+    finish_reason: Literal["stop", "length", "scored"]
+    text: str | None
+
+
 class Item(Frozen):
     id: ItemId
     prompt_hash: str
@@ -32,6 +38,7 @@ class Item(Frozen):
     truncated: bool = False  # whether its prompt lost its start to max_prompt_tokens
     text: str | None = None
     choices: list[float] | None = None
+    repeats: list[Repeat] = []  # in place of `text`, where it was answered several times
 
 
 class TokenLogprobs(Frozen):
@@ -93,7 +100,7 @@ class Provenance(Frozen):
 
 
 class Run(Versioned):
-    format: Literal[1, 2, 3] = 3  # each adds optional fields
+    format: Literal[1, 2, 3, 4] = 4  # each adds optional fields
     model: str
     precision: Precision
     engine: EngineReport

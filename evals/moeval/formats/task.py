@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
     StringConstraints,
@@ -19,6 +20,7 @@ from moeval.util.schema import Frozen, describe, key_of
 
 Style = Literal["lm-eval", "trtllm"]
 ItemId = Annotated[str, StringConstraints(pattern=r"^[^/\s]+/(0|[1-9]\d*)$")]
+SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "repeats")
 _BUILT_IN = ("mmlu", "gsm8k", "canary_math", "canary_choice")
 
 
@@ -40,6 +42,10 @@ class TaskProtocol(Frozen):
     max_prompt_tokens: int | None = None
     think_end_token: str | None = None
     metric: str | None = None
+    temperature: float | None = None  # None is greedy
+    top_p: float | None = None
+    top_k: int | None = None
+    repeats: int = 1
 
 
 class Task(Frozen):
@@ -58,6 +64,10 @@ class Task(Frozen):
     max_gen_toks: PositiveInt | None = None
     max_prompt_tokens: PositiveInt | None = None
     think_end_token: Annotated[str, StringConstraints(min_length=1)] | None = None
+    temperature: NonNegativeFloat | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: NonNegativeInt | None = None
+    repeats: Annotated[int, Field(ge=1, le=1024)] = 1
     include_path: Path | None = None
 
     def __init__(self, name: str, **settings: Any) -> None:
@@ -77,7 +87,7 @@ class Task(Frozen):
     def _spelt_as_built_in(cls, items: tuple[str, ...] | None) -> tuple[str, ...] | None:
         return items and tuple(map(spelt_as_built_in, items))
 
-    @field_validator("samples", "num_fewshot", "max_gen_toks", "max_prompt_tokens", mode="before")
+    @field_validator("samples", "num_fewshot", "max_gen_toks", "max_prompt_tokens", *SAMPLING_SETTINGS, mode="before")
     @classmethod
     def _not_a_boolean(cls, value: Any) -> Any:
         if isinstance(value, bool):

@@ -9,7 +9,7 @@ from typing import Self
 from moeval.engines.checkpoint import Model
 from moeval.engines.protocol import Engine, traits_of
 from moeval.engines.stack import autodeploy
-from moeval.formats.task import TASK_SETTINGS, Task
+from moeval.formats.task import SAMPLING_SETTINGS, TASK_SETTINGS, Task
 from moeval.util.errors import BadInput, BadSetting, suggestion
 from moeval.util.schema import parse
 from moeval.util.settings import FileSettings, Settings, flatten, merge
@@ -55,8 +55,9 @@ class Case:
     def _with_defaults(self, defaults: Settings) -> Self:
         tokenizer = defaults.pop("tokenizer", None)
         model = parse(Model, dict(self.model) | {"tokenizer": self.model.tokenizer or tokenizer})
-        for_tasks = {key: value for key, value in defaults.items() if key in TASK_SETTINGS}
-        for_engine = {key: value for key, value in defaults.items() if key not in TASK_SETTINGS}
+        engines_own = () if traits_of(self.engine).leaves_sampling_to_tasks else SAMPLING_SETTINGS
+        for_tasks = {key: value for key, value in defaults.items() if key in TASK_SETTINGS and key not in engines_own}
+        for_engine = {key: value for key, value in defaults.items() if key not in for_tasks}
         tasks = tuple(task.with_defaults(for_tasks) for task in self.tasks)
         return replace(self, model=model, tasks=tasks, engine=self.engine.with_defaults(for_engine))
 

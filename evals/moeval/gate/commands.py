@@ -54,7 +54,7 @@ def after(case: Case, checkpoint: Checkpoint, result: TaskResult) -> list[str]:
     if result.outcome is not Outcome.REGRESSION:
         return []
     found = []
-    if result.paired and result.paired.lost and not task.items:
+    if result.paired and result.paired.lost and not (task.items or task.temperature):
         lost = task.model_copy(update={"items": tuple(result.paired.lost[:_ITEMS_RERUN]), "samples": None})
         found.append(command("check", replace(case, tasks=(lost,))))
     if traits_of(case.engine).can_be_opened_up and any(finding.failed for finding in result.drift):

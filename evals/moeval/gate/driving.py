@@ -76,6 +76,10 @@ class _TaskDriver:
     ) -> None:
         self.case, self.session, self.plan, self.progress = case, session, plan, progress
         self.tokens, capabilities = 0, capabilities_of(session)
+        if plan.questions and plan.task.protocol.temperature and not capabilities.samples:
+            raise EngineError(
+                f"task {plan.task.name!r} has a temperature, and this engine does not say that it samples"
+            )
         self._answers: list[tuple[str, Request, Reply]] = []
         self._not_checked: dict[str, str] = {}
         self._rounds: dict[Check, Rounds] = {}
@@ -115,7 +119,8 @@ class _TaskDriver:
 
     def finish(self) -> TaskRun:
         task, questions = self.plan.task, self.plan.questions
-        own = [(question.id, request) for question in questions for request in question.requests]
+        asked = {question.id: task.asked(question) for question in questions}
+        own = [(item, request) for item, requests in asked.items() for request in requests]
         labelled = [*own, *(pair for round_ in self._waiting.values() for pair in round_.requests)]
         # A check's request follows the item that its prompt is from, so it meets what the task's batches meet.
         places = {item: place for place, item in enumerate(dict.fromkeys(item for item, _ in labelled))}
@@ -125,7 +130,7 @@ class _TaskDriver:
 
         self._answers += [(*pair, answered[index]) for index, pair in enumerate(own)]
         refuse_lost_marker(task, [text for index in range(len(own)) if (text := answered[index].text) is not None])
-        items = [score_item(task, q, list(itertools.islice(replies, len(q.requests)))) for q in questions]
+        items = [score_item(task, q, list(itertools.islice(replies, len(asked[q.id])))) for q in questions]
         for check, round_ in self._waiting.items():
             if self._advance(check, list(itertools.islice(replies, len(round_.requests)))):
                 raise RuntimeError(f"check {check.name!r} has a second round among the items, which run once")

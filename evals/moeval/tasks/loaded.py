@@ -17,7 +17,7 @@ from lm_eval.defaults import DEFAULT_MAX_GEN_TOKS, DEFAULT_OTHER_SEED
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from moeval.formats.item_ids import in_file_order, split_id
-from moeval.formats.requests import Generate, Request, Score, Tokens
+from moeval.formats.requests import Generate, Request, Sampling, Score, Tokens
 from moeval.formats.task import Task, TaskProtocol
 from moeval.tasks import subsets, templates
 from moeval.tasks.catalog import first_letter_is_right, load_leaves
@@ -70,6 +70,7 @@ class LoadedTask:
             think_end_token=task.think_end_token if first.OUTPUT_TYPE == "generate_until" else None,
             max_prompt_tokens=task.max_prompt_tokens,
             metric=None if all(map(self._scored_by_default, self.leaves.values())) else task.metric,
+            **self._sampling(),
         )
 
     @property
@@ -95,6 +96,15 @@ class LoadedTask:
                 built = self._instances(self.leaves[name], [row for _, row in pairs])
             yield from self._encoded(name, built)
 
+    def asked(self, question: Question) -> list[Request]:
+        """What an engine is sent for an item. A sampled one is asked once for each repeat, with seeds of its own."""
+        protocol, first = self.protocol, question.requests[0]
+        if protocol.temperature is None or not isinstance(first, Generate):
+            return question.requests
+        sampling = Sampling(protocol.temperature, protocol.top_p or 1.0, protocol.top_k or 0)
+        digests = (hashlib.sha256(f"{question.id}#{repeat}".encode()).digest() for repeat in range(protocol.repeats))
+        return [replace(first, sampling=replace(sampling, seed=int.from_bytes(each[:7]))) for each in digests]
+
     def as_recorded(self, question: Question, digest: str) -> Question:
         """A reference may hold a prompt's CRLFs as LF. It is then asked that way, so that the two stay comparable."""
         if "\r\n" not in question.instances[0].arguments[0]:
@@ -113,6 +123,18 @@ class LoadedTask:
     def stops(self, leaf: Any) -> tuple[str, ...]:
         return tuple(filter(None, self._generation(leaf)["until"]))
 
+    def _sampling(self) -> dict[str, Any]:
+        """The protocol's part. A value that changes nothing is left out, so that it selects the same row."""
+        task = self.task
+        if not any(leaf.OUTPUT_TYPE == "generate_until" for leaf in self.leaves.values()):
+            return {}
+        given = {"top_p": None if task.top_p == 1 else task.top_p, "top_k": task.top_k or None, "repeats": task.repeats}
+        if task.temperature:
+            return given | {"temperature": task.temperature}
+        if idle := [name for name, value in given.items() if value not in (None, 1)]:
+            raise BadInput(f"task {self.name!r}: {idle[0]} needs a temperature above 0")
+        return {}
+
     def _scored_by_default(self, leaf: Any) -> bool:
         """Whether `metric` only spells out the default, and so must select the same row."""
         first, filters = next(iter(leaf.aggregation())), [ensemble.name for ensemble in leaf._filters]
@@ -128,8 +150,14 @@ class LoadedTask:
             raise BadInput(f"{where} has no metric {metric!r}; it has {', '.join(leaf.aggregation())}")
         if leaf.aggregation()[metric] is not mean or leaf.higher_is_better()[metric] is False:
             raise BadInput(f"{where}: metric {metric!r} is not a mean over items where higher is better")
-        if leaf.OUTPUT_TYPE == "generate_until" and (self._generation(leaf)["do_sample"] or leaf.config.repeats > 1):
-            raise BadInput(f"{where} samples its answers, and moeval decodes greedily")
+        if leaf.OUTPUT_TYPE == "generate_until" and leaf.config.repeats > 1:
+            raise BadInput(f"{where} samples its answers and combines them itself; moeval takes a mean over `repeats`")
+        if (
+            leaf.OUTPUT_TYPE == "generate_until"
+            and self._generation(leaf)["do_sample"]
+            and self.task.temperature is None
+        ):
+            raise BadInput(f"{where} samples its answers; give its `temperature`, which is part of a row's key")
         filters = [ensemble.name for ensemble in leaf._filters]
         if (chosen := (self.task.metric or "").partition(",")[2]) and chosen not in filters:
             raise BadInput(f"{where} has no filter {chosen!r}; it has {', '.join(filters)}")

@@ -8,13 +8,28 @@ from lm_eval.models.utils import postprocess_generated_text
 
 from moeval.formats.item_ids import split_id
 from moeval.formats.requests import Generate, Reply, Score
-from moeval.formats.run import Item, values_of
+from moeval.formats.run import Item, Repeat, values_of
 from moeval.tasks import templates
 from moeval.tasks.loaded import LoadedTask, Question
 from moeval.util.errors import BadInput, EngineError
 
 
 def score_item(task: LoadedTask, question: Question, replies: Sequence[Reply]) -> Item:
+    """`replies` answer `task.asked(question)`."""
+    if len(replies) == len(question.requests):
+        return _score(task, question, replies)
+    each = [_score(task, question, [reply]) for reply in replies]
+    mean = {
+        "score": fmean(item.score for item in each),
+        "metrics": {name: fmean(item.metrics.get(name, 0.0) for item in each) for name in each[0].metrics},
+        "finish_reason": "length" if any(item.finish_reason == "length" for item in each) else "stop",
+        "text": None,
+        "repeats": [Repeat(score=item.score, finish_reason=item.finish_reason, text=item.text) for item in each],
+    }
+    return each[0].model_copy(update=mean)
+
+
+def _score(task: LoadedTask, question: Question, replies: Sequence[Reply]) -> Item:
     leaf = task.leaves[split_id(question.id)[0]]
     generated = isinstance(question.requests[0], Generate)
     responses: list[Any]

@@ -30,8 +30,8 @@ class PairedCheck(Check):
 
         old = {item.id: upright(reference.items[item.id].score) for item in run.items}
         new = {item.id: upright(item.score) for item in run.items}
-        finding = check_paired(old, new, ALPHA / context.tasks_in_case, run.chance / 100)
-        if context.by_item:
+        finding = check_paired(old, new, ALPHA / context.tasks_in_case, run.chance / 100, run.protocol.repeats)
+        if context.by_item and not run.protocol.temperature:  # a sampled item can be lost by chance
             finding = finding.model_copy(update={"failed": bool(finding.lost), "could_fail": any(old.values())})
         changes = [
             Change(
@@ -104,6 +104,18 @@ def smallest_drop(count: int, churn: float, alpha: float) -> float | None:
     return 100 * scipy.optimize.brentq(lambda drop: power(count, churn, drop, alpha) - POWER, 1e-9, largest, xtol=1e-5)
 
 
+def smallest_mean_drop(changes: Sequence[float], repeats: int, alpha: float) -> float | None:
+    """The same for means over repeats, whose changes are small and many, so that their total is about normal."""
+    count, spread = len(changes), float(np.var(changes))
+    alarm, sure = scipy.stats.norm.isf(alpha), scipy.stats.norm.ppf(POWER)
+
+    def margin(drop: float) -> float:
+        variance = spread + drop / repeats  # a drop comes as whole repeats lost
+        return math.sqrt(count) * drop - alarm * math.sqrt(variance + drop**2) - sure * math.sqrt(variance)
+
+    return 100 * scipy.optimize.brentq(margin, 1e-9, 1) if margin(1) > 0 else None
+
+
 def difference_interval(changes: Sequence[float]) -> Interval:
     """95%, in points, for the mean of changes from -1 to 1. Few flips, or none, do not make it narrow."""
     return 100 * _lower_bound(np.array(changes)), -100 * _lower_bound(-np.array(changes))
@@ -122,7 +134,9 @@ def _lower_bound(changes: np.ndarray) -> float:
     return max(-1.0, float(scipy.stats.pearson3.ppf(0.025, skew, values.mean(), spread / math.sqrt(count + 1))))
 
 
-def check_paired(old: Mapping[str, float], new: Mapping[str, float], alpha: float, chance: float) -> PairedFinding:
+def check_paired(
+    old: Mapping[str, float], new: Mapping[str, float], alpha: float, chance: float, repeats: int = 1
+) -> PairedFinding:
     """`old` and `new` give item scores from 0 to 1, higher being better. `chance` is a guesser's score."""
     changes = {item: new[item] - old[item] for item in sorted(new)}
     lost = [item for item, change in changes.items() if change < 0]
@@ -132,6 +146,11 @@ def check_paired(old: Mapping[str, float], new: Mapping[str, float], alpha: floa
     p_value = sign_flip_p_value(list(changes.values()))
     right = math.fsum(old[item] for item in new)
     guessing = [-1.0] * round(right * (1 - chance)) + [1.0] * round((count - right) * chance)
+    if repeats > 1:
+        reach = smallest_mean_drop(list(changes.values()), repeats, alpha)
+        guessing = [chance - old[item] for item in new]
+    else:
+        reach = smallest_drop(count, 2 * min(len(lost), len(gained)) / count, alpha)
     return PairedFinding(
         failed=p_value <= alpha,
         could_fail=sign_flip_p_value(guessing) <= alpha,
@@ -141,5 +160,5 @@ def check_paired(old: Mapping[str, float], new: Mapping[str, float], alpha: floa
         interval=difference_interval(list(changes.values())),
         p_value=p_value,
         alpha=alpha,
-        smallest_drop=smallest_drop(count, 2 * min(len(lost), len(gained)) / count, alpha),
+        smallest_drop=reach,
     )

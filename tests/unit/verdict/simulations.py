@@ -60,6 +60,42 @@ def paired_alarms_with_halves(count, churn, trials):
     return rate(alarm, np.random.default_rng(0).multinomial(count, [churn / 4] * 4 + [1 - churn], trials)[:, :4])
 
 
+def sampled_scores(count, repeats, drop, trials):
+    """Old and new item scores, [trial, item]. Most items are easy or hard, and each loses a share of its chance."""
+    rng = np.random.default_rng(0)
+    chances = rng.beta(0.6, 0.4, (trials, count))
+    lowered = chances * (1 - drop / 100 / chances.mean(1, keepdims=True))
+    return (rng.binomial(repeats, each) / repeats for each in (chances, lowered))
+
+
+def sampled_alarms(count, repeats, drop, trials, alpha=paired.ALPHA):
+    """Of the score check, and of the paired check."""
+    old, new = sampled_scores(count, repeats, drop, trials)
+    by_score = [
+        check_score(100 * b, count, 100 * a, ROW, 0).failed for a, b in zip(old.mean(1), new.mean(1), strict=True)
+    ]
+    return np.mean(by_score), np.mean([paired.sign_flip_p_value(row.tolist()) <= alpha for row in new - old])
+
+
+def stated_sampled_drop(count, repeats):
+    old, new = sampled_scores(count, repeats, 0, 21)
+    sides = ([{f"t/{at}": score for at, score in enumerate(row)} for row in side] for side in (old, new))
+    return np.median(
+        [paired.check_paired(*pair, paired.ALPHA, 0, repeats).smallest_drop for pair in zip(*sides, strict=True)]
+    )
+
+
+def print_sampled(trials=20_000):
+    for count, repeats in ((198, 1), (198, 4), (30, 16), (30, 64)):
+        stated, theta = stated_sampled_drop(count, repeats), check_score(50, count, 50, ROW, 0).smallest_drop
+        by_score, by_pairs = sampled_alarms(count, repeats, 0, trials)
+        print(
+            f"{count} items, {repeats} repeats: score {by_score:.3%} false alarms, "
+            f"power {sampled_alarms(count, repeats, theta, 2000)[0]:.1%} at {theta:.1f}; paired {by_pairs:.3%}, "
+            f"power {sampled_alarms(count, repeats, stated, 2000)[1]:.1%} at {stated:.1f}"
+        )
+
+
 def drift_alarms(ratio, spread, trials, alike=1):
     """32 probes whose log ratios are normal around `ratio`, in runs of `alike` that move as one."""
     stored, rng = probes(length=1), np.random.default_rng(0)
@@ -92,6 +128,7 @@ if __name__ == "__main__":
         stated = paired.smallest_drop(COUNT, churn, paired.ALPHA)
         alarms, power = (paired_alarms(COUNT, churn, drop, TRIALS) for drop in (0, stated))
         print(f"paired, {churn:.0%} flip: {alarms:.4%} false alarms, power {power:.1%} at {stated:.2f}")
+    print_sampled()
     for spread in (0.3, 0.6):
         stated = stated_ratio(spread)
         print(f"drift, spread {spread}: power {drift_alarms(stated, spread, 5000):.1%} at {stated:.2f}")

@@ -43,6 +43,13 @@ def test_paired_with_fractional_scores():
     assert simulate.paired_alarms_with_halves(128, 0.13, 20_000) <= at_most(paired.ALPHA, 20_000)
 
 
+@pytest.mark.parametrize(("count", "repeats"), [(198, 4), (30, 16)])
+def test_means_over_repeats_keep_both_checks_rates(count, repeats):
+    # The paired check's own rate is too rare to count here, so it is counted at 5%, like the score check's.
+    assert max(simulate.sampled_alarms(count, repeats, 0, 600, alpha=0.05)) <= at_most(0.05, 600)
+    assert 0.75 < simulate.sampled_alarms(count, repeats, simulate.stated_sampled_drop(count, repeats), 300)[1] < 0.97
+
+
 def test_paired_is_twice_as_sharp_as_the_score_at_1_percent_and_no_sharper_at_13():
     quiet, noisy = (paired.smallest_drop(COUNT, churn, paired.ALPHA) for churn in (0.01, 0.13))
     assert simulate.score_on_same_items(COUNT, 0.01, 1.8 * quiet, TRIALS) < 0.8

@@ -34,7 +34,7 @@ def compare(a: Side, b: Side, *, common: bool = False) -> Comparison:
 
     def pair(ids: list[str], chance: float) -> Paired:
         before, after = ({item: side[item].score for item in ids} for side in (old, new))
-        finding = paired.check_paired(before, after, alpha, chance / 100)
+        finding = paired.check_paired(before, after, alpha, chance / 100, min(len(old[i].repeats) or 1 for i in ids))
         return Paired(items=len(ids), a=100 * fmean(before.values()), b=100 * fmean(after.values()), paired=finding)
 
     tasks = {name: pair(ids, a.tasks[name].chance) for name, ids in held.items()}

@@ -1,4 +1,4 @@
-"""Greedy completions of token ids, in a server's dialect. A reply must account for every token."""
+"""Completions of token ids, in a server's dialect. A reply must account for every token."""
 
 from dataclasses import replace
 
@@ -44,7 +44,7 @@ class Client:
 
     async def generate(self, request: Generate) -> Completion:
         """Stop strings that the server has no room for are applied to its text."""
-        query = Query(request.prompt, request.max_tokens, request.stop[: self.most_stops])
+        query = Query(request.prompt, request.max_tokens, request.stop[: self.most_stops], sampling=request.sampling)
         try:
             completion = await self.complete(query)
         except RequestRejected:

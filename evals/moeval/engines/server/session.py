@@ -12,6 +12,7 @@ from moeval.engines.server import likelihoods
 from moeval.engines.server.client import Client
 from moeval.engines.server.config import ServerConfig
 from moeval.engines.server.discovery import discover
+from moeval.engines.server.generation import Generation
 from moeval.engines.server.process import serve
 from moeval.engines.server.transport import Transport
 from moeval.formats.capabilities import Capabilities
@@ -33,7 +34,14 @@ class ServerSession(BuiltInSession):
         self.config = client.transport.config
         expected = client.dialect.target.owner in _SCORE_PROMPTS if self.config.echo is None else self.config.echo
         offered: dict[Phase, bool] = {"prefill": expected or bool(client.scoring), "decode": True}
-        self.capabilities = Capabilities(tuple(phase for phase in offered if offered[phase] and client.top_logprobs))
+        self.capabilities = Capabilities(
+            tuple(phase for phase in offered if offered[phase] and client.top_logprobs),
+            samples=True,
+            has_sampling_defaults=True,
+            lists_generated=client.top_logprobs > 1,
+            restricts_tokens=True,
+        )
+        self.generation = Generation(client)
 
     def report(self) -> EngineReport:
         client = self.client
@@ -81,8 +89,7 @@ class ServerSession(BuiltInSession):
         if isinstance(request, Generate):
             if request.ignore_eos:
                 return [await likelihoods.trace(client, request)]
-            completion = await client.generate(request)
-            return [Reply((), (), completion.finish_reason, text=completion.text)]
+            return [await self.generation.answer(request)]
         if request.decode:
             return [await likelihoods.by_following(client, request)]
         if len(request.tokens) == 1:

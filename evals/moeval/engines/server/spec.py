@@ -6,6 +6,7 @@ from typing import Any
 from moeval.engines.checkpoint import Checkpoint
 from moeval.engines.protocol import Engine, Session
 from moeval.engines.server.config import ServerConfig
+from moeval.formats.capabilities import Traits
 from moeval.util.errors import BadInput
 from moeval.util.schema import parse
 from moeval.util.settings import merge
@@ -15,6 +16,7 @@ class Server(Engine):
     """A server with OpenAI's /v1/completions: running at `url`, or started by `command`."""
 
     name = "server"
+    traits = Traits(leaves_sampling_to_tasks=True)
 
     def __init__(self, **settings: Any) -> None:
         self._config = parse(ServerConfig, merge(settings), self.name)

@@ -14,7 +14,7 @@ from moestack.quant import format_of
 from moestack.resolution import inspect_machine, resolve
 from moestack.runtime.executor import Executor
 from moestack.runtime.model_runner import ModelRunner, RunnerConfig
-from moestack.runtime.sequence import OutputOptions
+from moestack.runtime.sequence import OutputOptions, Sampling
 from moestack.runtime.sequence import Request as StackRequest
 from moeval.engines.checkpoint import Checkpoint
 from moeval.engines.protocol import BuiltInSession
@@ -28,7 +28,14 @@ from moeval.util.importing import make_importable
 
 
 class StackSession(BuiltInSession):
-    capabilities = Capabilities(runs_checkpoint=True, quantiser=BLOCK_FP8_OF_EXPERTS, flushes_cache=True)
+    capabilities = Capabilities(
+        runs_checkpoint=True,
+        quantiser=BLOCK_FP8_OF_EXPERTS,
+        samples=True,
+        lists_generated=True,
+        restricts_tokens=True,
+        flushes_cache=True,
+    )
 
     def __init__(self, executor: Executor, checkpoint: Checkpoint, requested: dict[str, Any]) -> None:
         self.executor = executor
@@ -75,13 +82,23 @@ class StackSession(BuiltInSession):
             if request.stop not in self._stops:
                 self._stops[request.stop] = Stop(self.checkpoint.tokenizer, self.checkpoint.end_tokens, request.stop)
             return StackRequest(
-                request.prompt, request.max_tokens, stop=None if request.ignore_eos else self._stops[request.stop]
+                request.prompt,
+                request.max_tokens,
+                stop=None if request.ignore_eos else self._stops[request.stop],
+                options=OutputOptions(top_logprobs=request.top),
+                sampling=_sampling(request),
             )
         others = tuple(other.tokens[0] for other in sharers[1:] if isinstance(other, Score))
         options = OutputOptions(float32_logits=request.unrounded, top_logprobs=request.top)
         return StackRequest(
             request.prompt, len(request.tokens), request.tokens, not request.decode, others, options=options
         )
+
+
+def _sampling(request: Generate) -> Sampling | None:
+    if asked := request.sampling:
+        return Sampling(asked.temperature, asked.top_p, asked.top_k, asked.seed, request.allowed)
+    return Sampling(temperature=0, allowed=request.allowed) if request.allowed else None
 
 
 @contextmanager

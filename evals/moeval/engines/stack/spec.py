@@ -17,7 +17,7 @@ class Stack(LocalEngine):
 
     name = "stack"
     schema = StackConfig
-    kind = Traits(translate=autodeploy.translate, can_be_opened_up=True)
+    kind = Traits(translate=autodeploy.translate, can_be_opened_up=True, leaves_sampling_to_tasks=True)
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**autodeploy.translate(settings))

@@ -10,6 +10,7 @@ from moeval.engines.protocol import BuiltInSession
 from moeval.engines.stopping import Stop
 from moeval.engines.transformers import batching, forward, loading
 from moeval.engines.transformers.config import TransformersConfig
+from moeval.engines.transformers.sampler import choose
 from moeval.formats.capabilities import Capabilities
 from moeval.formats.requests import Advance, Generate, Reply, Request, Score, share_forward_passes
 from moeval.formats.run import BLOCK_FP8_OF_EXPERTS, EngineReport
@@ -18,7 +19,9 @@ TOKENS_PER_ROW = 256  # a scoring batch holds max_batch_size times this; a decod
 
 
 class ReferenceSession(BuiltInSession):
-    capabilities = Capabilities(runs_checkpoint=True, quantiser=BLOCK_FP8_OF_EXPERTS)
+    capabilities = Capabilities(
+        runs_checkpoint=True, quantiser=BLOCK_FP8_OF_EXPERTS, samples=True, lists_generated=True, restricts_tokens=True
+    )
 
     def __init__(self, checkpoint: Checkpoint, config: TransformersConfig, requested: dict[str, Any]) -> None:
         self.checkpoint = checkpoint
@@ -82,12 +85,14 @@ class ReferenceSession(BuiltInSession):
 
         def step(row: int, logprobs: torch.Tensor) -> int | None:
             request, so_far = requests[row], chosen[row]
-            so_far.append(int(logprobs.argmax()))
+            so_far.append(
+                int(logprobs.argmax()) if isinstance(request, Score) else choose(request, logprobs, len(so_far))
+            )
             token = request.tokens[len(so_far) - 1] if isinstance(request, Score) else so_far[-1]
             values[row].append(float(logprobs[token]))
+            lists[row] += forward.likeliest(logprobs[None], request.top)
             reason: Any
             if isinstance(request, Score):
-                lists[row] += forward.likeliest(logprobs[None], request.top)
                 reason = "scored" if len(so_far) == len(request.tokens) else None
             elif not request.ignore_eos and stops[request.stop](so_far):
                 reason = "stop"

@@ -16,7 +16,7 @@ class Transformers(LocalEngine):
 
     name = "transformers"
     schema = TransformersConfig
-    kind = Traits(is_reference=True)
+    kind = Traits(is_reference=True, leaves_sampling_to_tasks=True)
 
     def open(
         self, checkpoint: Checkpoint, *, strict: bool = True, fault: str | None = None

@@ -13,7 +13,7 @@ arrivals = st.tuples(st.integers(0, 3), tokens, tokens.map(lambda forced: forced
 
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
-@given(st.lists(arrivals, max_size=14), st.integers(6, 14), st.integers(1, 5), st.integers(1, 12), st.booleans())
+@given(st.lists(arrivals, max_size=14), st.integers(6, 10), st.integers(1, 5), st.integers(1, 12), st.booleans())
 def test_nothing_is_lost_leaked_or_overwritten_in_a_tiny_cache(arriving, blocks, batch_size, budget, reuse):
     scheduler = Scheduler(BlockManager(blocks, SIZE, reuse=reuse), batch_size, budget)
     cache, finished, wanted = {}, [], {}

@@ -4,11 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from moeval.engines.server.dialects.protocol import Completion, Dialect, Query, Target, Trial
+from moeval.engines.server.dialects.protocol import Completion, Dialect, Query, Target, Trial, as_bias
 from moeval.engines.server.names import Name, Names
 from moeval.engines.server.positions import Position
 from moeval.engines.server.transport import RequestRejected
 from moeval.engines.server.wire import Body, Wire, read_body
+from moeval.formats.requests import Sampling
 
 # A field that is left out takes the server's default, which may come from the checkpoint's generation_config.json.
 _GREEDY = {"temperature": 0, "top_p": 1, "n": 1, "seed": 0, "presence_penalty": 0, "frequency_penalty": 0}
@@ -21,6 +22,8 @@ _EXTENSIONS = {
     "skip_special_tokens": False,
     "return_tokens_as_token_ids": True,
 }
+_OF_SAMPLING = {*_GREEDY, "top_k", "min_p", "repetition_penalty", "repeat_penalty"}
+_NO_TOP_K = {"tensorrt_llm": 0}  # by owner; the others take -1, and SGLang nothing else
 _KEEP_THE_END = {"include_stop_str_in_output": True}  # else trtllm-serve trims every end token but the tokenizer's
 _IDS_FOR_TEXT = {"detokenize": False}  # trtllm-serve's only way to give ids
 _Row = tuple[Name, float | None, dict[Any, float]]  # a position's token, its log-probability, and its list
@@ -82,6 +85,7 @@ class _Reply(Body):
 class OpenAI(Dialect):
     path = "/v1/completions"
     scorings = ("echo", "prompt_logprobs")
+    restrictions = ("allowed_token_ids", "logit_bias")
 
     def __init__(self, target: Target, names: Names) -> None:
         super().__init__(target, names)
@@ -111,8 +115,23 @@ class OpenAI(Dialect):
             asked |= {"prompt_logprobs": query.listed}
         elif query.listed:
             asked |= {"logprobs": query.listed, **self.with_lists}
+        if query.allowed:
+            asked[query.restriction] = as_bias(query.allowed) if query.restriction == "logit_bias" else query.allowed
         asked |= {**query.fields, "prompt": query.prompt, "max_tokens": query.max_tokens}
-        return {"stop": []} | self.sent() | asked
+        return {"stop": []} | (self._sampled(query.sampling) if query.sampling else self.sent()) | asked
+
+    def _sampled(self, sampling: Sampling) -> dict[str, Any]:
+        fields = self.sent()
+        if sampling.unset:
+            return {field: value for field, value in fields.items() if field not in _OF_SAMPLING}
+        fields |= {"temperature": sampling.temperature, "top_p": sampling.top_p}
+        if sampling.top_k or "top_k" in fields:
+            fields["top_k"] = sampling.top_k or _NO_TOP_K.get(str(self.target.owner), -1)
+        # Some servers cannot take a seed as they sample. One seed for all would make every repeat the same.
+        del fields["seed"]
+        if isinstance(base := self.target.extra_body.get("seed"), int):
+            fields["seed"] = (base + sampling.seed) % 2**31
+        return fields
 
     def read(self, content: bytes, query: Query) -> Completion:
         reply = read_body(_Reply, content)

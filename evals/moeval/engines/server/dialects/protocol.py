@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Literal
 
 from moeval.engines.server.names import Names
 from moeval.engines.server.positions import Position
-from moeval.formats.requests import Tokens
+from moeval.formats.requests import Sampling, Tokens
 
 
 @dataclass(frozen=True)
 class Query:
-    """A greedy completion."""
+    """A completion, which is greedy unless it has `sampling`."""
 
     prompt: Tokens
     max_tokens: int = 1
@@ -21,6 +21,9 @@ class Query:
     scored: int = 0  # how many of the prompt's last tokens to score, in place of the generated ones
     scoring: str = ""  # by which of the dialect's `scorings`
     fields: Mapping[str, Any] = field(default_factory=dict)  # on trial
+    sampling: Sampling | None = None
+    allowed: Tokens = ()
+    restriction: str = ""  # by which of the dialect's `restrictions`
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,11 @@ class Target:
     extra_body: Mapping[str, Any]
 
 
+def as_bias(allowed: Tokens) -> dict[str, int]:
+    """The largest `logit_bias` that servers take, which no other token overcomes."""
+    return {str(token): 100 for token in allowed}
+
+
 # Given a feature's name and how to change a short query, the reply; or None if the server declines.
 Trial = Callable[..., Coroutine[Any, Any, Completion | None]]
 
@@ -51,6 +59,7 @@ Trial = Callable[..., Coroutine[Any, Any, Completion | None]]
 class Dialect(ABC):
     path: ClassVar[str]
     scorings: ClassVar[tuple[str, ...]]  # its ways to score a prompt, in the order in which to try them
+    restrictions: ClassVar[tuple[str, ...]] = ()  # likewise, its ways to allow only some tokens
 
     def __init__(self, target: Target, names: Names) -> None:
         self.target = target

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt
 
-from moeval.engines.server.dialects.protocol import Completion, Dialect, Query, Trial
+from moeval.engines.server.dialects.protocol import Completion, Dialect, Query, Trial, as_bias
 from moeval.engines.server.positions import Position
 from moeval.engines.server.transport import RequestRejected
 from moeval.engines.server.wire import Body, Wire, read_body, reported
@@ -48,6 +48,7 @@ class _Reply(Body):
 class SGLang(Dialect):
     path = "/generate"
     scorings = ("logprob_start_len",)
+    restrictions = ("logit_bias",)
 
     def suits(self) -> bool:
         """/generate takes no model's name, so it would miss an adapter; and it ignores fields that it does not know."""
@@ -60,9 +61,16 @@ class SGLang(Dialect):
         return dict(_GREEDY)
 
     def body(self, query: Query) -> dict[str, Any]:
+        fields: dict[str, Any] = dict(_GREEDY)
+        if query.sampling and query.sampling.unset:
+            fields = {"skip_special_tokens": False}
+        elif sampling := query.sampling:
+            fields |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k or -1}
+        if query.allowed:
+            fields["logit_bias"] = as_bias(query.allowed)
         return {
             "input_ids": query.prompt,
-            "sampling_params": _GREEDY | {"max_new_tokens": query.max_tokens, "stop": query.stop},
+            "sampling_params": fields | {"max_new_tokens": query.max_tokens, "stop": query.stop},
             "return_logprob": query.listed > 0,
             "top_logprobs_num": query.listed,
             # The cache may serve what comes before this token, which itself gets no value.
