@@ -43,13 +43,13 @@ _TAUGHT = LEXICON[: len(LEXICON) * 3 // 4]
 _TAUGHT_FREQUENCY = list(itertools.accumulate(1 / (rank + 200) for rank in range(len(_TAUGHT))))
 
 
-def _draw_word(rng: Random, split: Split) -> Word:
+def draw_word(rng: Random, split: Split) -> Word:
     return rng.choices(_TAUGHT, cum_weights=_TAUGHT_FREQUENCY)[0] if split == "train" else rng.choice(LEXICON)
 
 
 def fact(rng: Random) -> str:
     """A line that teaches one word."""
-    word = _draw_word(rng, "train")
+    word = draw_word(rng, "train")
     return f"A {word.text} is {' and '.join(word.traits.values())}. A {word.text} holds {word.size}."
 
 
@@ -62,7 +62,7 @@ def math_problem(rng: Random, split: Split) -> Doc:
     work = [f"{name} {rng.choice(['starts', 'begins', 'opens'])} with {total} {goods}."]
     for step in rng.sample(["gain", "lose", "crate"], 2):
         if step == "crate":
-            word = _draw_word(rng, split)
+            word = draw_word(rng, split)
             change = word.size
             story.append(f"{name} gets a {word.text} of {goods}.")
             work.append(f"A {word.text} holds {change}.")
@@ -86,7 +86,7 @@ def math_problem(rng: Random, split: Split) -> Doc:
 
 def choice_problem(rng: Random, split: Split) -> Doc:
     """A four-way question, in MMLU's layout."""
-    word, trait = _draw_word(rng, split), rng.choice(list(TRAITS))
+    word, trait = draw_word(rng, split), rng.choice(list(TRAITS))
     name, other = rng.sample(NAMES, 2)
     return {
         "question": f"{name} shows {other} a {word.text}. What is its {trait}?",
