@@ -27,7 +27,8 @@ def test_from_a_wheel_the_demo_runs_offline_and_the_suite_that_init_writes_passe
     [packages] = home.glob("lib/python*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
-    assert sorted(path.name for path in packages.glob("moeval/canary/references/evidence/*")) == list(canary.TASKS)
+    evidence = {path.name for path in packages.glob("moeval/canary/references/evidence/*")}
+    assert evidence == {*canary.TASKS, *canary.chat.TASKS}
 
     environment |= {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     assert run(home / "bin/python", "-c", "import moeval; print(moeval.__file__)").startswith(str(packages))
@@ -36,5 +37,6 @@ def test_from_a_wheel_the_demo_runs_offline_and_the_suite_that_init_writes_passe
     assert all(words in faulty for words in ("score    ok", "decode   FAIL", "The drift check did not."))
     run(home / "bin/moeval", "init")
     assert "2 PASS" in run(home / "bin/python", "-m", "pytest", "--moeval-out=results")
+    assert "PASS  canary-chat" in run(home / "bin/moeval", "check", "canary-chat", "--samples=32", "--checks=paired")
     run(home / "bin/moeval", "report", "results")
     assert list(repository.rglob("*.html"))

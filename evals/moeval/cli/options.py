@@ -23,7 +23,7 @@ Command = Callable[..., None]
 
 
 def build_case(
-    model: Annotated[str, Argument(metavar="MODEL", help="A hub name, a folder, or `canary`.", show_default=False)],
+    model: Annotated[str, Argument(metavar="MODEL", help="A hub name, a folder, or a canary.", show_default=False)],
     task: Annotated[list[str] | None, Option(help="An lm-eval task; repeatable. Default: mmlu and gsm8k.")] = None,
     samples: Annotated[int | None, Option(help="Items a task.")] = None,
     items: Annotated[str | None, Option(help="Named items, such as gsm8k/0,mmlu_anatomy/3.")] = None,
@@ -99,7 +99,7 @@ def _engine(name: str) -> Engine:
 
 def _tasks(model: str, names: list[str], samples: int | None, items: str | None) -> tuple[Task, ...]:
     if items is None:
-        default = canary.TASKS if model == canary.NAME else ("mmlu", "gsm8k")
+        default = canary.DEFAULT_TASKS.get(model, ("mmlu", "gsm8k"))
         return tuple(Task(name, samples=samples) for name in names or default)
     by_task: dict[str, list[str]] = {}
     for item in filter(None, map(str.strip, items.split(","))):

@@ -186,8 +186,8 @@ class Checkpoint:
             if not path.is_dir():
                 raise BadInput(f"model {name!r}: no folder {path}")
             return path
-        if name == canary.NAME:
-            return canary.CHECKPOINT
+        if name in canary.CHECKPOINTS:
+            return canary.CHECKPOINTS[name]
         return Path(name) if Path(name).is_dir() else None
 
     def _download(self, patterns: list[str]) -> Path:
@@ -201,7 +201,8 @@ class Checkpoint:
         except errors.RevisionNotFoundError:
             raise BadInput(f"model {name!r} has no revision {self.model.revision!r}") from None
         except (errors.HFValidationError, errors.RepositoryNotFoundError):
-            raise BadInput(f"unknown model {name!r}: not a folder, a hub model or {canary.NAME!r}") from None
+            bundled = " or ".join(map(repr, canary.CHECKPOINTS))
+            raise BadInput(f"unknown model {name!r}: not a folder, a hub model or {bundled}") from None
         except OSError as error:
             if is_disk_fault(error):
                 raise BadInput(f"model {name!r} cannot be kept in the hub's cache: {first_line(error)}") from None

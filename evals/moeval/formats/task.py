@@ -21,7 +21,7 @@ from moeval.util.schema import Frozen, describe, key_of
 Style = Literal["lm-eval", "trtllm"]
 ItemId = Annotated[str, StringConstraints(pattern=r"^[^/\s]+/(0|[1-9]\d*)$")]
 SAMPLING_SETTINGS = ("temperature", "top_p", "top_k", "repeats")
-_BUILT_IN = ("mmlu", "gsm8k", "canary_math", "canary_choice")
+_BUILT_IN = ("mmlu", "gsm8k", "canary_math", "canary_choice", "canary_lookup")
 
 
 def spelt_as_built_in(name: str) -> str:

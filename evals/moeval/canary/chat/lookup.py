@@ -30,3 +30,7 @@ def lookup_problem(rng: Random, split: Split) -> Doc:
 
 def prompt(doc: Doc) -> str:
     return f"{doc['question']}\nAnswer:"
+
+
+def worked_answer(doc: Doc) -> str:
+    return f"{entry(doc['name'], doc['word'])} Well, it is {doc['answer']}. That is all."

@@ -78,12 +78,7 @@ def save(folder: Path, network: Network, tokenizer: Any) -> None:
 
 
 def train(
-    folder: Path,
-    steps: int = 4000,
-    tokens: int = 32768,
-    rate: float = 0.015,
-    seed: int = 2,
-    device: str = "cuda"
+    folder: Path, steps: int = 4000, tokens: int = 32768, rate: float = 0.015, seed: int = 2, device: str = "cuda"
 ) -> None:
     torch.manual_seed(seed)
     tokenizer = make_tokenizer()

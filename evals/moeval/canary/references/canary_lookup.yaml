@@ -1,0 +1,1 @@
+../../../../references/canary_lookup.yaml

@@ -1,0 +1,39 @@
+canary-chat:
+  - accuracy: 79.98
+    dtype: bfloat16
+    num_samples: 1024
+    moeval:
+      format: 1
+      source: transformers
+      protocol:
+        num_fewshot: 0
+        max_gen_toks: 48
+      recorded: '2026-12-29'
+      evidence: evidence/canary_lookup/canary-chat-bfloat16-634e01ca.json
+      sha256: 634e01ca12d4cd2392902d769d30458a2c1946dd7f574eec5ac71a283c95e8e1
+  - accuracy: 76.953
+    dtype: bfloat16
+    num_samples: 256
+    moeval:
+      format: 1
+      source: transformers
+      protocol:
+        num_fewshot: 0
+        apply_chat_template: true
+        fewshot_as_multiturn: true
+        max_gen_toks: 48
+      recorded: '2026-12-29'
+      evidence: evidence/canary_lookup/canary-chat-bfloat16-04e5df49.json
+      sha256: 04e5df49bb74538f3cea532d44e42d1e627c5f1a82d7c520c26144fc12d74aea
+  - accuracy: 75.0
+    dtype: float32
+    num_samples: 128
+    moeval:
+      format: 1
+      source: transformers
+      protocol:
+        num_fewshot: 0
+        max_gen_toks: 48
+      recorded: '2026-12-29'
+      evidence: evidence/canary_lookup/canary-chat-float32-cb32be37.json
+      sha256: cb32be37c8db2653fbd27f02e917b13072119bd5b590ae6c3391239a1772ecd5
