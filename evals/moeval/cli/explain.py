@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from moeval.cli.options import Json, takes_case
+from moeval.cli.options import Checks, FailFast, Json, Quick, takes_case, with_checks
 from moeval.gate.case import Case
 from moeval.report.terminal import printable
 from moeval.util.progress import bars
@@ -17,8 +17,11 @@ if TYPE_CHECKING:
 
 
 @takes_case()
-def explain(case: Case, json: Json = False) -> None:
-    """Name the smallest set of settings that causes a failure, and the first module that goes wrong."""
+def explain(
+    case: Case, quick: Quick = False, checks: Checks = None, fail_fast: FailFast = False, json: Json = False
+) -> None:
+    """Name a failure's cause: on the stack, the settings that it takes and the first module that goes wrong too."""
+    case = with_checks(case, quick, checks, fail_fast)
     from moeval.diagnose.explain import search
 
     with bars() as progress:
@@ -29,24 +32,30 @@ def explain(case: Case, json: Json = False) -> None:
 
 def _lines(found: "Explanation") -> Iterator[str]:
     if found.failure is None:
-        yield "This configuration passes the drift check: there is nothing to explain."
+        yield "No check fails with this configuration: there is nothing to explain."
         return
     yield f"{found.failure}."
+    yield from found.findings
+    yield from (f"  cause    {cause.text}" for cause in found.causes)
     if found.culprits:
         yield (
             f"Of its {len(found.differences)} differences from the plain configuration, "
-            f"it takes {len(found.culprits)} to fail ({found.runs} quick runs):"
+            f"it takes {len(found.culprits)} to fail ({found.runs} runs):"
         )
-        yield from (f"  {key}={json_text.dumps(value)}" for key, value in found.culprits.items())
-    else:
+        yield from (f"  {key}={json_text.dumps(value, ensure_ascii=False)}" for key, value in found.culprits.items())
+    elif found.reduced:
         yield "The plain configuration fails too, so no setting is the cause."
-    yield _where(found.divergence)
-    yield from ("To reproduce:", f"  {found.command}")
+    elif not found.causes:
+        yield "The checks name no cause, and only the stack's settings and layers can be searched for one."
+    if found.located:
+        yield _where(found.divergence)
+    if found.command:
+        yield from ("To reproduce:", f"  {found.command}")
 
 
 def _where(divergence: "Divergence | None") -> str:
     if divergence is None:
-        return "No layer diverges from transformers on the same input: look at the final norm, the head and sampling."
+        return "No layer diverges from transformers on the worst probes: look at the final norm, the head and sampling."
     if divergence.layer is None:
         return "The model was fed other tokens than the prompt's."
     expert = "" if divergence.expert is None else f", expert {divergence.expert}"

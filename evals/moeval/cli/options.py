@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,9 +18,16 @@ from moeval.formats.task import Task, spelt_as_built_in
 from moeval.gate.case import DEFAULT_REFERENCES, Case, data_from_environment, no_reference_from_environment
 from moeval.util import importing, settings
 from moeval.util.errors import BadInput, EngineError, first_line, suggestion
+from moeval.verdict import registry, selection
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Quick = Annotated[bool, Option("--quick", help="Run the default checks that need no task items.")]
+Checks = Annotated[
+    str | None, Option(help=f"The checks to run, of {', '.join([*registry.names(), *selection.GROUPS])}.")
+]
+FailFast = Annotated[bool, Option("--fail-fast", help="End the case at its first failed check.")]
 Command = Callable[..., None]
+_SELECTING = ("samples", "items")
 
 
 def build_case(
@@ -53,9 +61,22 @@ def build_case(
         fault=fault,
     )
     layers = [settings.from_file(config) if config else {}, settings.from_assignments(assignments or [])]
-    if misplaced := [key for key in ("samples", "items") if any(key in layer for layer in layers)]:
+    if misplaced := [key for key in _SELECTING if any(key in layer for layer in layers)]:
         raise BadInput(f"{misplaced[0]!r} is not a setting; use --{misplaced[0]}")
+    assigned = settings.flatten(settings.merge(*layers))
+    twice = [key for task in case.tasks for each in _SELECTING if (key := f"{task.name}.{each}") in assigned]
+    if twice and (samples or items):
+        raise BadInput(f"give {twice[0]}, or --samples or --items for every task, not both")
     return case.with_defaults(*layers)
+
+
+def with_checks(case: Case, quick: bool, checks: str | None, fail_fast: bool) -> Case:
+    if quick and checks is not None:
+        raise BadInput("give --quick or --checks, not both")
+    if quick or checks is not None:
+        names = [selection.QUICK] if checks is None else checks.lower().replace(",", " ").split()
+        case = replace(case, checks=tuple(names))
+    return replace(case, fail_fast=fail_fast)
 
 
 def takes_case(default_engine: str = "stack", *, needs_model: bool = True) -> Callable[[Command], Command]:
@@ -100,7 +121,7 @@ def _engine(name: str) -> Engine:
 def _tasks(model: str, names: list[str], samples: int | None, items: str | None) -> tuple[Task, ...]:
     if items is None:
         default = canary.DEFAULT_TASKS.get(model, ("mmlu", "gsm8k"))
-        return tuple(Task(name, samples=samples) for name in names or default)
+        return tuple(Task(name) if samples is None else Task(name, samples=samples) for name in names or default)
     by_task: dict[str, list[str]] = {}
     for item in filter(None, map(str.strip, items.split(","))):
         leaf = spelt_as_built_in(item).partition("/")[0]

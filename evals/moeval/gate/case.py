@@ -30,6 +30,7 @@ class Case:
     extra_acc_spec: str | None = None
     fault: str | None = None
     fail_fast: bool = False
+    shell: str = ""  # what a printed command starts with, to have the folder and variables that a test set
 
     def __post_init__(self) -> None:
         names = [task.name for task in self.tasks]
@@ -55,11 +56,27 @@ class Case:
     def _with_defaults(self, defaults: Settings) -> Self:
         tokenizer = defaults.pop("tokenizer", None)
         model = parse(Model, dict(self.model) | {"tokenizer": self.model.tokenizer or tokenizer})
-        engines_own = () if traits_of(self.engine).leaves_sampling_to_tasks else SAMPLING_SETTINGS
-        for_tasks = {key: value for key, value in defaults.items() if key in TASK_SETTINGS and key not in engines_own}
+        own = {task.name: _take_section(defaults, task.name) for task in self.tasks}
+        for_tasks = {key: value for key, value in defaults.items() if key in keys_for_tasks(self.engine)}
         for_engine = {key: value for key, value in defaults.items() if key not in for_tasks}
-        tasks = tuple(task.with_defaults(for_tasks) for task in self.tasks)
+        tasks = tuple(task.with_defaults(for_tasks | own[task.name]) for task in self.tasks)
         return replace(self, model=model, tasks=tasks, engine=self.engine.with_defaults(for_engine))
+
+
+def keys_for_tasks(engine: Engine) -> frozenset[str]:
+    """The settings that go to every task, and not to this engine."""
+    return TASK_SETTINGS.difference(() if traits_of(engine).leaves_sampling_to_tasks else SAMPLING_SETTINGS)
+
+
+def _take_section(settings: Settings, name: str) -> Settings:
+    """Removes and returns what is set for one task, such as `gsm8k.samples`."""
+    section, _, rest = name.partition(".")
+    if not isinstance(inner := settings.get(section), dict):
+        return {}
+    taken = _take_section(inner, rest) if rest else dict(inner)
+    if not (rest and inner):
+        del settings[section]
+    return taken
 
 
 def _explained(error: BadSetting, layers: Sequence[Settings]) -> str:

@@ -1,7 +1,6 @@
 """Measures a case, and judges it against its references."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from moeval.engines.checkpoint import Checkpoint
 from moeval.engines.protocol import traits_of
@@ -121,10 +120,6 @@ def _other_weights(reference: Reference | None, measured: Run) -> list[str]:
 
 def _result(case: Case, checkpoint: Checkpoint, tasks: dict[str, TaskResult], measured: Run | None) -> Result:
     precision = case.engine.precision(checkpoint)
-    next_commands = []
-    for task in case.tasks:
-        if task.name in tasks:
-            next_commands += commands.after(replace(case, tasks=(task,)), checkpoint, tasks[task.name])
     return Result(
         model=case.model.name,
         precision=precision,
@@ -135,5 +130,5 @@ def _result(case: Case, checkpoint: Checkpoint, tasks: dict[str, TaskResult], me
         causes=list(dict.fromkeys(cause for result in tasks.values() for cause in result.causes)),
         tokens=sum(task.tokens for task in measured.tasks.values()) if measured else 0,
         seconds=measured.seconds if measured else 0.0,
-        next_commands=next_commands,
+        next_commands=commands.after(case, checkpoint, tasks),
     )

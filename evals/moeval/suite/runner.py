@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -11,6 +12,7 @@ import pytest
 
 from moeval.engines.protocol import traits_of
 from moeval.formats.result import Result
+from moeval.gate import shell
 from moeval.gate.case import Case
 from moeval.report.terminal import printable
 from moeval.suite import cache_keys, gpus, selection, work
@@ -28,6 +30,7 @@ class CaseRunner:
         self._config, self._option = config, config.option
         self._attempt = Attempt([])
         self._plan_sent = False
+        self._variables: dict[str, str] | None = None  # before any test or fixture has set one
         self._gpus = functools.cache(gpus.visible)
         workers = getattr(config, "workerinput", {}).get("workercount")
         self._terminal = None if workers else terminal  # progress bars go past pytest's capture, straight to it
@@ -40,6 +43,7 @@ class CaseRunner:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        self._variables = self._variables or dict(os.environ)
         with _as_pytest_outcomes():
             if is_case(item) and (requested := gpus.request_of(item)):
                 gpus.require(requested, self._gpus())
@@ -79,6 +83,7 @@ class CaseRunner:
         if not attempt.asked:
             attempt.earlier = list(worker_config_of(self._config).reusable.get(item.nodeid, []))
         attempt.asked += 1
+        case = replace(case, shell=shell.changes_since(self._config.invocation_params.dir, self._variables or {}))
         cache_key = cache_keys.of_process(self._config.rootpath)
         if self._option.moeval_in_process:
             attempt.add(*work.check(case, cache_key | {"GPUs": "not leased"}, [], requested is not None, None))

@@ -37,7 +37,7 @@ class FileSettings(Settings):
     """Settings that know which line each came from."""
 
     def __init__(self, content: Any, path: Path) -> None:
-        super().__init__(merge(plain(content)))
+        super().__init__(merge(_whole_characters(plain(content), str(path))))
         self.path = path
         self.lines = dict(_lines(content))
 
@@ -53,6 +53,18 @@ def _lines(content: Any, prefix: str = "") -> Iterator[tuple[str, int]]:
         yield f"{prefix}{key}", place[0] + 1
         if isinstance(content[key], Mapping):
             yield from _lines(content[key], f"{prefix}{key}.")
+
+
+def _whole_characters(value: Any, where: str) -> Any:
+    """JSON spells an emoji as two escapes, which YAML reads as two halves of a character."""
+    if isinstance(value, dict):
+        return {key: _whole_characters(inner, where) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_whole_characters(inner, where) for inner in value]
+    try:
+        return value.encode("utf-16", "surrogatepass").decode("utf-16") if isinstance(value, str) else value
+    except UnicodeDecodeError:
+        raise BadInput(f"{where}: {value!a:.60} holds half of a character") from None
 
 
 def from_file(path: Path) -> Settings:
@@ -77,5 +89,5 @@ def from_assignments(assignments: Iterable[str]) -> Settings:
             raise refusal from None
         if str(value).count("#") < text.count("#"):  # YAML dropped the rest as a comment
             raise refusal
-        layers.append({key.strip(): value})
+        layers.append({key.strip(): _whole_characters(value, f"--set {key}")})
     return merge(*layers)

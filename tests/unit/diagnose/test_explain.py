@@ -75,7 +75,7 @@ def test_a_fault_outside_the_layers_is_not_blamed_on_one():
 
 
 def test_a_healthy_configuration_has_nothing_to_explain():
-    assert explain() == (0, Explanation(failure=None, runs=1))
+    assert explain("--checks", "drift") == (0, Explanation(failure=None, runs=1))
 
 
 def test_a_nan_diverges():

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -34,8 +35,10 @@ class Arguments:
         layers = settings.from_file(Path(config)) if config else {}, settings.from_assignments(self._assignments)
         return settings.flatten(settings.merge(*layers))
 
-    def only(self, checks: list[str], task: str | None) -> Self:
-        one_task = {"--task": [task]} if task and not self.options.get("--items") else {}
+    def only(self, checks: list[str], task: str, tasks: Collection[str]) -> Self:
+        others = tuple(f"{name}." for name in tasks if name != task)
+        assignments = [text for text in self._assignments if not text.startswith(others)]
+        one_task = {"--task": [task], "--set": assignments} if others and not self.options.get("--items") else {}
         return self.changed({"--checks": ",".join(checks), "--quick": None, **one_task})
 
     def pinned(self, references: Path) -> Self:

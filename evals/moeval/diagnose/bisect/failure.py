@@ -55,10 +55,9 @@ def failed_checks(task: TaskResult) -> list[str]:
 
 
 def _smaller(given: Arguments, result: Result, check: str, task: str, needs_items: bool) -> Iterator[Arguments]:
-    one_task = task if len(result.tasks) > 1 else None
-    yield given.only([check], one_task)
+    yield given.only([check], task, result.tasks)
     if result.tasks[task].items and not needs_items:  # it may fail only in the task's own batches
-        yield given.only([check, "score"], one_task)
+        yield given.only([check, "score"], task, result.tasks)
 
 
 def _is_nan(step: Step) -> bool:

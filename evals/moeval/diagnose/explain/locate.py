@@ -30,15 +30,21 @@ _MODULES = {
 
 
 def locate(
-    case: Case, checkpoint: Checkpoint, plan: TaskPlan, suspects: list[str], decode: bool, progress: Progress
+    case: Case,
+    checkpoint: Checkpoint,
+    plans: list[TaskPlan],
+    plan: TaskPlan,
+    suspects: list[str],
+    decode: bool,
+    progress: Progress,
 ) -> Divergence | None:
-    """Reruns all of `plan`, since a fault may need its batches. `suspects` are the probes that moved most."""
+    """Reruns all `plans`, since a fault may need their batches. `suspects` are the probes of `plan` that moved most."""
     stored = plan.reference.probes if plan.reference else []
     probes = sorted(stored, key=lambda probe: probe.id not in suspects)[:_WATCHED]
     stack = HookedStack(**case.engine.settings)
     stack.watch([Score(plan.prompts[p.id].requests[0].prompt, tuple(p.tokens), decode) for p in probes])
     with suppress(NotFinite):  # the hooks show where the NaN began
-        measure(replace(case, engine=stack), checkpoint, [plan], progress, strict=True)
+        measure(replace(case, engine=stack), checkpoint, plans, progress, strict=True)
     if len(stack.recorded) < len(stack.watched):
         return Divergence(layer=None, module="input tokens")
 

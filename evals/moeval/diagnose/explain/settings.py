@@ -20,7 +20,7 @@ _FIXED = ("dtype", "quant_algo", "device", "max_seq_len", "tokenizer")
 
 class Differences:
     def __init__(self, stack: Stack, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
+        self.checkpoint, self.kind = checkpoint, type(stack)
         asked = stack.config(checkpoint)
         effective = flatten(resolve_or_refuse(checkpoint, asked, strict=True).model_dump(mode="json"))
         # What is on by default differs from plain as much as what was asked for.
@@ -33,7 +33,7 @@ class Differences:
     def stack(self, keys: tuple[str, ...]) -> Stack | None:
         """The plain stack with these differences, or None where they cannot go together."""
         try:
-            stack = Stack(**self.fixed | PLAIN | {key: self.values[key] for key in keys})
+            stack = self.kind(**self.fixed | PLAIN | {key: self.values[key] for key in keys})
             resolve_or_refuse(self.checkpoint, stack.config(self.checkpoint), strict=True)
         except (BadInput, Unavailable):
             return None

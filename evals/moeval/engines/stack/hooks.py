@@ -48,7 +48,13 @@ class HookedStack(Stack):
         config = self.config(checkpoint)
         with open_stack(checkpoint, config, self.settings, strict=strict, fault=fault, hooks=hooks) as session:
             around(session.executor, "execute", self._execute)
+            around(session, "flush_cache", self._flush)
             yield session
+
+    def _flush(self, original: Callable[[], None]) -> None:
+        """A request that comes again is recorded anew, with the prefix that it then reuses."""
+        self._donated = {}
+        original()
 
     def _execute(self, original: Callable[..., Any], step: list[RankBatch]) -> Callable[[], list[_HookedOutput]]:
         outputs = original(step)()
@@ -64,7 +70,8 @@ class HookedStack(Stack):
         """Another sequence's rows count up to where the two differ: the request may reuse them as its prefix."""
         fed, tokens = chunk.sequence.request, self.watched[request]
         own = (fed.prompt, fed.forced, fed.in_prefill) == (request.prompt, request.tokens, not request.decode)
-        if not own and (request in self.recorded or chunk.start >= len(request.prompt)):
+        complete = request in self.recorded and self.recorded[request] is self._donated.get(request)
+        if not own and (complete or chunk.start >= len(request.prompt)):
             return
         count = (chunk.end if own else min(chunk.end, len(common_prefix(fed.prompt, request.prompt)))) - chunk.start
         if count <= 0:
