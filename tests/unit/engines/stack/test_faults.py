@@ -22,6 +22,9 @@ STRENGTHS = {"lost_token": "=8", "offset_wrap": "=32", "wrong_pick": "=3"}
 STRENGTHS |= {"positions_in_bfloat16": "=6", "garbage_past": "=64"}
 ELSEWHERE = {injection.GRAPHS, injection.RANKS, injection.EXPERT_PARALLELISM}  # only a GPU or ranks fire these
 ON_ONE_CPU = [name for name, fault in faults.CATALOG.items() if ELSEWHERE.isdisjoint(fault.triggers)]
+OF_SCORES = [
+    name for name in ON_ONE_CPU if faults.CATALOG[name].kind != "decoding"
+]  # the others have tests of their own
 
 
 @functools.cache
@@ -37,7 +40,7 @@ def replies(fault=None, **changes):
         return session.answer(requests(), lambda _: None)
 
 
-@pytest.mark.parametrize("name", ON_ONE_CPU)
+@pytest.mark.parametrize("name", OF_SCORES)
 def test_each_fault_changes_the_answers(name):
     precision = {"quant_algo": "FP8_BLOCK_SCALES"} if injection.FP8 in faults.CATALOG[name].triggers else {}
     assert replies(name + STRENGTHS.get(name, ""), **precision) != replies(None, **precision)

@@ -1,0 +1,173 @@
+"""Samples under each condition until there is enough to judge, and says what was found."""
+
+import functools
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+
+from moeval.formats.causes import Cause
+from moeval.formats.requests import Generate, Reply
+from moeval.formats.run import UNKNOWN
+from moeval.formats.top_k import UNIDENTIFIED
+from moeval.verdict.check import AskContext, Round
+from moeval.verdict.decoding import conditions, prompts
+from moeval.verdict.decoding.conditions import Condition
+from moeval.verdict.decoding.draws import tabulate
+from moeval.verdict.decoding.evidence import Deviation, Weighed, weigh
+from moeval.verdict.decoding.greedy import TOLERANCE, gap_to_best
+from moeval.verdict.decoding.parts import LISTED, Answer, Position, Report, answered
+
+TOKENS = 48  # in an answer
+_REQUESTS, _MOST_ROUNDS = 40, 8  # for a condition
+_ENOUGH_INFORMATION = 2900  # to catch a temperature 20% off 99 times in 100
+_ENOUGH_DROPPABLE = 30
+_MOST_UNNAMED = 0.02
+_START, _FEWEST_PAIRS = 12, 6
+_EFFECTS = {
+    "best": ("greedy_bias", "the likeliest token is chosen too often, as when drafts are verified greedily"),
+    "last": ("truncation", "the least likely token that should be kept is chosen too seldom"),
+    "tail": ("truncation", "unlikely tokens are chosen too seldom, as under a top-p or min-p that was not asked for"),
+    "unlisted": (
+        "truncation",
+        "tokens outside the list are chosen too seldom, as under a top-k that was not asked for",
+    ),
+    "repeated": ("repetition_penalty", "tokens that occurred before are not chosen at their own rate"),
+}
+
+
+class Sampled:
+    def __init__(self, context: AskContext, greedy: Sequence[Answer]) -> None:
+        forks = prompts.forks(greedy, context.checkpoint.tokenizer)
+        self.prompts = {label: fork.context for label, fork in forks.items()}
+        self.firsts = {label: fork.top for label, fork in forks.items()}
+        self.conditions, self.notes = conditions.stated(), list[str]()
+        if context.capabilities.has_sampling_defaults:
+            if isinstance(found := conditions.unset(context.checkpoint.generation_config), str):
+                self.notes.append(f"the server's defaults were not checked: {found}")
+            else:
+                self.conditions.append(found)
+        self.weighed: dict[Condition, Weighed] = {}
+        self.after_temperature = False
+        tokenizer, ends = context.checkpoint.tokenizer, context.checkpoint.end_tokens
+        # Servers leave end tokens and parts of characters out of their replies.
+        self._may_be_dropped = functools.cache(
+            lambda token: token in ends or "\N{REPLACEMENT CHARACTER}" in tokenizer.decode([token])
+        )
+
+    @property
+    def answers(self) -> list[Answer]:
+        return [answer for condition in self.conditions for answer in condition.answers]
+
+    def run(self) -> Generator[Round, list[Reply], Report]:
+        """The conditions share each round, so that a setting which reaches a neighbour shows too."""
+        if not self.prompts:
+            return Report(notes=["sampling was not checked: the engine listed no tokens"])
+        seeds, unfinished = itertools.count(), self.conditions
+        for first in [True] + [False] * (_MOST_ROUNDS - 1):
+            labels = {condition: self._richest(condition) for condition in unfinished}
+            asked = [(c, labels[c][at % len(labels[c])]) for at in range(_REQUESTS) for c in unfinished]
+            answers = yield from answered(
+                (
+                    label,
+                    Generate(self.prompts[label], TOKENS, sampling=replace(c.sampling, seed=next(seeds)), top=LISTED),
+                )
+                for c, label in asked
+            )
+            for (condition, _), answer in zip(asked, answers, strict=True):
+                condition.answers.append(answer)
+            if first and (why := self._obstacle()):
+                return Report(notes=[f"sampling was not checked: {why}"])
+            self.weighed |= {condition: self._weigh(condition) for condition in unfinished}
+            unfinished = [condition for condition in unfinished if not self._finished(condition)]
+            if not unfinished or any(each.deviation for each in self.weighed.values()):
+                break
+        return Report.joined([*map(self._report, self.conditions), Report(notes=self.notes)])
+
+    def _richest(self, condition: Condition) -> list[str]:
+        """All the prompts at first, and then the quarter whose answers told the most."""
+        if not condition.answers:
+            return list(self.prompts)
+        worth, asked = defaultdict[str, float](float), Counter(answer.label for answer in condition.answers)
+        for answer in condition.answers:
+            worth[answer.label] += sum(prompts.telling(top) for top in answer.reply.top if top)
+        return sorted(asked, key=lambda label: -worth[label] / asked[label])[: -(-len(asked) // 4)]
+
+    def _obstacle(self) -> str | None:
+        """Also finds whether the engine's lists come before temperature or after."""
+        tempered, positions = self.conditions[0], [p for answer in self.answers for p in answer.positions()]
+        if not positions:
+            return next((a.reply.declined for a in self.answers if a.reply.declined), "the engine listed no tokens")
+        if sum(not _named(position) for position in positions) > _MOST_UNNAMED * len(positions):
+            return "the engine's lists name tokens by their text, which several share"
+        if self._repeats_its_draws():
+            return "equal requests get equal draws, as from a server with a fixed seed; `repeats` would be equal too"
+        if (slope := tempered.slope(self.firsts)) is None:
+            return "its lists do not show whether they come before temperature or after"
+        self.after_temperature = slope > tempered.sampling.temperature**-0.5
+        return None
+
+    def _repeats_its_draws(self) -> bool:
+        twins = defaultdict(list)
+        for condition in self.conditions:
+            for answer in condition.answers:
+                twins[condition, answer.label].append(list(answer.positions())[:_START])
+        telling = [each for each in twins.values() if each[1:] and sum(gap_to_best(p) > 0 for p in each[0]) > 1]
+        equal = sum([p.token for p in each[0]] == [p.token for p in each[1]] for each in telling)
+        return len(telling) >= _FEWEST_PAIRS and equal >= 0.75 * len(telling)
+
+    def _weigh(self, condition: Condition) -> Weighed:
+        positions = [position for answer in condition.answers for position in answer.positions() if _named(position)]
+        if condition.may_be_greedy and all(gap_to_best(position) <= TOLERANCE for position in positions):
+            return Weighed(0, 0, 0, None)
+        whole = len(positions) == sum(len(answer.reply.tokens) for answer in condition.answers)
+        whole &= not any(answer.reply.declined for answer in condition.answers)
+        rule = condition.rule(self.firsts, self.after_temperature)
+        return weigh(tabulate(positions, self._may_be_dropped), rule, whole=whole)
+
+    def _finished(self, condition: Condition) -> bool:
+        asked, weighed = condition.sampling, self.weighed[condition]
+        if asked.unset or asked.temperature != 1:
+            return weighed.information >= _ENOUGH_INFORMATION or not weighed.information
+        return weighed.droppable >= _ENOUGH_DROPPABLE or not weighed.droppable
+
+    def _report(self, condition: Condition) -> Report:
+        asked, weighed = condition.sampling, self.weighed[condition]
+        label, error = "defaults" if asked.unset else "sampling", weighed.smallest_temperature_error
+        tokens = sum(len(answer.reply.tokens) for answer in condition.answers)
+        if not tokens:
+            why = condition.answers[0].reply.declined or "the engine listed no tokens"
+            return Report(notes=[f"sampling with {condition.name} was not checked: {why}"])
+        if condition.may_be_greedy and not (weighed.information or weighed.deviation):
+            text = f"{condition.name}: greedy, which generation_config.json allows"
+            return Report.of(label, text, [], [], could_fail=True)
+        text = f"{condition.name}: {tokens:,} tokens, {weighed.choices:,} with a choice"
+        if condition is self.conditions[0]:
+            text += f", listed {'after' if self.after_temperature else 'before'} temperature"
+        if weighed.droppable:
+            text += f"; ignoring the limit would show in {weighed.droppable:.0f}"
+        elif error and not weighed.deviation:
+            text += f"; smallest detectable temperature error {error:.0%}"
+        causes = [_cause(condition, weighed.deviation)] if weighed.deviation else []
+        return Report.of(label, text, causes, [], could_fail=bool(error) or weighed.droppable > 5)
+
+
+def _named(position: Position) -> bool:
+    return position.token != UNKNOWN and UNIDENTIFIED not in position.top
+
+
+def _cause(condition: Condition, deviation: Deviation) -> Cause:
+    asked, size = condition.sampling, abs(deviation.size)
+    if deviation.feature == "temperature":
+        kind, text, size = (
+            "temperature",
+            f"tokens follow a temperature near {asked.temperature * size:.2f}",
+            abs(size - 1),
+        )
+    elif deviation.feature == "dropped":
+        kind, text = "top_k" if asked.top_k else "top_p", f"{size:.1%} of tokens lie outside the limit"
+    else:
+        kind, text = _EFFECTS[deviation.feature.removeprefix("tempered ")]
+    if asked.unset:
+        kind, text = "defaults", f"{text}; the server's defaults are not those of generation_config.json"
+    return Cause(kind=kind, text=f"with {condition.name}, {text}", size=size)
