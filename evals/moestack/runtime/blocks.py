@@ -20,6 +20,8 @@ class BlockManager:
         self._cached: dict[BlockKey, tuple[int, int]] = {}  # to block and serial number
         self._keys: dict[int, BlockKey] = {}
         self._serials = itertools.count(1)
+        self._withheld: list[int] = []
+        self.evictions = 0
 
     @property
     def available(self) -> int:
@@ -72,6 +74,12 @@ class BlockManager:
             del self._cached[self._keys.pop(block)]
         self._idle.clear()
 
+    def cap(self, count: int) -> None:
+        """Use only this many blocks from now on, or as many as are in use."""
+        self._empty += self._withheld
+        kept = max(len(self._empty) - (len(self.holders) - count), 0)
+        self._empty, self._withheld = self._empty[:kept], self._empty[kept:]
+
     def _contents(self, sequence: Sequence, end: int) -> Iterator[tuple[int, ...]]:
         for start in range(0, end - self.size + 1 if self.reuse else 0, self.size):
             yield sequence.request.prompt[start : start + self.size]
@@ -88,5 +96,6 @@ class BlockManager:
         if self._empty:
             return self._empty.pop()
         block, _ = self._idle.popitem(last=False)
+        self.evictions += 1
         del self._cached[self._keys.pop(block)]
         return block

@@ -44,4 +44,5 @@ class LocalEngine(Engine):
 
     def _config(self, precision: Precision) -> Any:
         resolved = {"dtype": precision.dtype, "quant_algo": precision.quant_algo}
-        return parse(self.schema, self.settings | resolved, self.name)
+        own = {key: value for key, value in self.settings.items() if key != "batch_invariant"}  # that is only declared
+        return parse(self.schema, own | resolved, self.name)

@@ -11,6 +11,7 @@ from moeval.formats.capabilities import Capabilities, Traits
 from moeval.formats.precision import Precision
 from moeval.formats.requests import Advance, Generate, Reply, Request, Score
 from moeval.formats.run import UNSEEN_WEIGHTS, EngineReport, Phase
+from moeval.util.errors import BadSetting
 from moeval.util.schema import parse
 from moeval.util.settings import merge
 
@@ -96,8 +97,11 @@ def traits_of(engine: Engine) -> Traits:
     """Those that it states, and those that its settings imply in any engine's spelling."""
     stated, settings = getattr(engine, "traits", None), engine.settings
     stated = stated if isinstance(stated, Traits) else Traits()
+    if not isinstance(invariant := settings.get("batch_invariant", False), bool):
+        raise BadSetting(f"batch_invariant is true or false, not {invariant!r:.60}", "batch_invariant")
     return replace(
         stated,
+        batch_invariant=stated.batch_invariant or invariant,
         tokenizer=stated.tokenizer or settings.get("tokenizer"),
         random_weights=stated.random_weights or settings.get("load_format") == "dummy",
         uses_local_gpu=stated.uses_local_gpu and not settings.get("url") and settings.get("device") != "cpu",

@@ -18,6 +18,7 @@ class Traits:
     follows_dtype: bool = False  # it computes in the `dtype` that it is given, where others only declare it
     is_reference: bool = False
     leaves_sampling_to_tasks: bool = False  # so `temperature` and the like are never settings of its own
+    batch_invariant: bool = False  # it is declared to give the same bits however requests are batched
     can_be_opened_up: bool = False  # faults can be injected into it, and its layers watched
     runs_only_our_code: bool = False  # so a result may be reused while that code is unchanged
 

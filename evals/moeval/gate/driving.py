@@ -7,9 +7,11 @@ from statistics import fmean
 from typing import Any
 
 from moeval.engines.checkpoint import Checkpoint
+from moeval.engines.controls import Conditioned, controls_of
 from moeval.engines.protocol import Session, capabilities_of, traits_of, weights_of
 from moeval.formats.requests import Reply, Request, share_forward_passes
 from moeval.formats.run import Run, TaskRun
+from moeval.formats.serving import Conditions
 from moeval.gate import provenance
 from moeval.gate.asking import ask, generated_tokens
 from moeval.gate.case import Case
@@ -86,6 +88,7 @@ class _TaskDriver:
         self._waiting: dict[Check, Round] = {}
         self._kept: dict[str, Any] = {"quantiser": capabilities.quantiser, "observed": {}}
         prompts = {item: question.requests[0].prompt for item, question in plan.prompts.items()}
+        controls = controls_of(session)
         self._context = AskContext(
             task=plan.task.name,
             reference=plan.reference,
@@ -93,7 +96,11 @@ class _TaskDriver:
             capabilities=capabilities,
             items_run=bool(plan.questions),
             reviewing=plan.reviewing,
-            max_length=session.max_length,
+            max_length=min(session.max_length, controls.serving.context or session.max_length),
+            precision=case.engine.precision(checkpoint),
+            serving=controls.serving,
+            batch_invariant=traits_of(case.engine).batch_invariant,
+            counters=controls.counters,
             checkpoint=checkpoint,
             answers=self._answers,
         )
@@ -161,10 +168,11 @@ class _TaskDriver:
                 return None
             if round_.among_items:
                 return round_
-            replies = self._ask(round_.requests, f"{self.plan.task.name}: {check.name}")
+            replies = self._ask(round_.requests, f"{self.plan.task.name}: {check.name}", round_.conditions)
 
-    def _ask(self, labelled: Sequence[tuple[str, Request]], stage: str) -> list[Reply]:
-        replies = ask(self.session, labelled, stage, self.progress) if labelled else []
+    def _ask(self, labelled: Sequence[tuple[str, Request]], stage: str, under: Conditions | None = None) -> list[Reply]:
+        session = Conditioned(self.session, under) if under else self.session
+        replies = ask(session, labelled, stage, self.progress) if labelled else []
         for leader, *_ in share_forward_passes([request for _, request in labelled]):
             (label, request), tokenizer = labelled[leader], self.plan.task.encoder.tokenizer
             self.tokens += len(request.prompt) + generated_tokens(label, request, replies[leader], tokenizer)

@@ -8,9 +8,11 @@ from typing import Any, ClassVar, NamedTuple, Protocol, cast
 from moeval.formats.capabilities import Capabilities
 from moeval.formats.causes import Accepted, Cause
 from moeval.formats.evidence import Reference
+from moeval.formats.precision import Precision
 from moeval.formats.requests import Reply, Request, Tokens
 from moeval.formats.result import Finding, StatedFinding, TaskResult
 from moeval.formats.run import TaskRun
+from moeval.formats.serving import Conditions, Counters, Serving
 
 
 class Needs(NamedTuple):
@@ -52,12 +54,17 @@ class AskContext(NamedTuple):
     asked_for: bool = False  # by name or by `all`, so it may send what a default check should not
     first: bool = True  # no earlier task of the case has run this check
     answers: Sequence[tuple[str, Request, Reply]] = ()  # the task's own, once a round among the items has returned
+    precision: Precision = cast(Precision, None)  # the gate always gives it
+    serving: Serving = Serving()
+    batch_invariant: bool = False
+    counters: Callable[[], Counters] = dict  # the engine's, as they stand now
 
 
 class Round(NamedTuple):
     requests: Sequence[tuple[str, Request]]  # each with the item that its prompt is from
     among_items: bool = False  # they ride in the task's own batches, which one round of a check can do
     so_far: Any = None  # with `among_items`: what `ask` would return if it ended here, for `--fail-fast` to judge
+    conditions: Conditions | None = None  # for a round of its own
 
 
 Rounds = Generator[Round, list[Reply], Any]

@@ -10,6 +10,7 @@ CHECKS = {
     "score": "moeval.verdict.score:ScoreCheck",
     "paired": "moeval.verdict.paired:PairedCheck",
     "drift": "moeval.verdict.drift:DriftCheck",
+    "consistency": "moeval.verdict.consistency.check:ConsistencyCheck",
     "decoding": "moeval.verdict.decoding.check:DecodingCheck",
 }
 

@@ -26,7 +26,8 @@ class LmEval(Engine):
     ) -> AbstractContextManager[Session]:
         from moeval.engines.lm_eval.session import open_lm_eval
 
-        arguments = {k: v for k, v in self.settings.items() if k not in ("model_class", *Precision.model_fields)}
+        ours = ("model_class", "batch_invariant", *Precision.model_fields)
+        arguments = {key: value for key, value in self.settings.items() if key not in ours}
         if "dtype" in self.settings:
             arguments["dtype"] = self.precision(checkpoint).dtype
         return open_lm_eval(checkpoint, str(self.settings.get("model_class", "hf")), arguments, self.settings)

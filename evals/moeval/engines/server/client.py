@@ -1,6 +1,8 @@
 """Completions of token ids, in a server's dialect. A reply must account for every token."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from moeval.engines.server.dialects.protocol import Completion, Dialect, Query
 from moeval.engines.server.transport import RequestRejected, Transport
@@ -22,11 +24,16 @@ class Client:
         self.declined: dict[str, str] = {}  # by optional feature, what the server said to it
         self.most_stops: int | None = None
         self.completions = 0
+        self.cached_tokens: int | None = None  # in all prompts so far, if the server's replies say
+        self.further_fields: Callable[[], dict[str, Any]] = dict  # for each request
 
     async def complete(self, query: Query, *, retry_failures: bool = True) -> Completion:
-        content = await self.transport.call(self.dialect.path, self.dialect.body(query), retry_failures=retry_failures)
+        body = self.dialect.body(query) | self.further_fields()
+        content = await self.transport.call(self.dialect.path, body, retry_failures=retry_failures)
         completion = self.dialect.read(content, query)
         self.completions += 1
+        if completion.cached_tokens is not None:
+            self.cached_tokens = (self.cached_tokens or 0) + completion.cached_tokens
         length, count = len(query.prompt), completion.completion_tokens
         if completion.prompt_tokens != length:
             raise EngineError(

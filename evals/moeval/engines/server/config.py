@@ -30,6 +30,8 @@ class ServerConfig(Precision):
     startup_timeout: PositiveFloat = 1800
     retries: NonNegativeInt = 5
     log: Path | None = None
+    max_num_tokens: PositiveInt | None = None
+    batch_invariant: bool = False
     extra_body: dict[str, Any] = {}
 
     @field_validator("url")

@@ -17,6 +17,7 @@ from moeval.util.errors import BadInput, EngineError, suggestion
 class _Served(Wire):
     id: str
     owned_by: Any = None
+    max_model_len: Any = None
 
 
 class _Models(Body):
@@ -103,5 +104,5 @@ async def _target(transport: Transport, config: ServerConfig, case_name: str) ->
         raise BadInput(
             f"the server lists {len(listed)} models and not {model!r}; set `model` to one{suggestion(model, listed)}"
         )
-    owners = [entry.owned_by for entry in served if entry.id == model or len(served) == 1]
-    return Target(model, listed == [model], owners[0] if owners else None, config.extra_body)
+    entry = next((entry for entry in served if entry.id == model or len(served) == 1), _Served(id=model))
+    return Target(model, listed == [model], entry.owned_by, config.extra_body, entry.max_model_len)

@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -16,11 +16,14 @@ from typing import IO
 import httpx
 
 from moeval.engines.server.config import PORT, redact
+from moeval.engines.server.transport import Silent
 from moeval.util.errors import BadInput, EngineError
 
 _HOST = "127.0.0.1"
 _GRACE_SECONDS = 10
 _POLL_SECONDS = 0.1
+_LAST_LINES, _LAST_CHARACTERS = 12, 1500
+_READ_BYTES = 2**20
 # Its input closes when this process dies, even by SIGKILL, where no `finally` runs.
 _WATCHDOG = 'read line; kill -s KILL -- "-$0"'
 
@@ -29,22 +32,50 @@ _WATCHDOG = 'read line; kill -s KILL -- "-$0"'
 class Started:
     url: str
     log: Path
+    log_start: int = 0  # what comes before is from earlier runs
 
 
 @contextmanager
 def serve(command: Sequence[str], log: Path | None, startup_timeout: float) -> Iterator[Started]:
     with socket.create_server((_HOST, 0)) as placeholder:
         port = placeholder.getsockname()[1]
-    with ExitStack() as stack:
-        file = stack.enter_context(_open_log(log))
-        started = Started(f"http://{_HOST}:{port}", Path(file.name))
-        process = stack.enter_context(_running([word.replace(PORT, str(port)) for word in command], file))
-        try:
-            _wait_until_ready(process, started.url, startup_timeout)
-            yield started
-        except EngineError as error:
-            died = "" if process.poll() is None else f"; the server exited with status {process.returncode}"
-            raise EngineError(f"{error}{died}; its log is {started.log}") from None
+    with _open_log(log) as file:
+        started = Started(f"http://{_HOST}:{port}", Path(file.name), os.fstat(file.fileno()).st_size)
+        with _running([word.replace(PORT, str(port)) for word in command], file) as process:
+            try:
+                _wait_until_ready(process, started.url, startup_timeout)
+                yield started
+                return
+            except EngineError as error:
+                failure, status = error, process.poll()
+    # Only now has all that it wrote been copied.
+    died = "" if status is None else f"; the server exited with status {status}"
+    ending = log_ending(started.log, started.log_start) if died or isinstance(failure, Silent) else ""
+    raise EngineError(f"{failure}{died}; its log is {started.log}{ending}")
+
+
+@contextmanager
+def with_log(log: Path) -> Iterator[None]:
+    """For a server that was running already, and writes to `log`."""
+    try:
+        yield
+    except Silent as error:
+        raise EngineError(f"{error}; its log is {log}{log_ending(log)}") from None
+
+
+def read_log(log: Path, start: int = 0) -> str:
+    """Its last megabyte, from `start` on. Empty if it cannot be read."""
+    with suppress(OSError):
+        if log.is_file():
+            with log.open("rb") as file:
+                file.seek(max(start, log.stat().st_size - _READ_BYTES))
+                return redact(file.read(_READ_BYTES).decode(errors="replace"))
+    return ""
+
+
+def log_ending(log: Path, start: int = 0) -> str:
+    lines = [" ".join(line.split()) for line in read_log(log, start).splitlines() if line.strip()]
+    return f", and ends: {' | '.join(lines[-_LAST_LINES:])[-_LAST_CHARACTERS:]}" if lines else ""
 
 
 def _open_log(log: Path | None) -> IO[str]:
@@ -103,6 +134,6 @@ def _wait_until_ready(process: subprocess.Popen[str], url: str, seconds: float) 
                 if client.get(f"{url}/health").status_code < 500:
                     return
             if time.monotonic() > deadline:
-                raise EngineError(f"the server was not ready after {seconds:g} s (startup_timeout)")
+                raise Silent(f"the server was not ready after {seconds:g} s (startup_timeout)")
             time.sleep(_POLL_SECONDS)
     raise EngineError("the server never became ready")

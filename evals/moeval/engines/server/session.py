@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
@@ -11,11 +11,14 @@ from moeval.engines.protocol import BuiltInSession
 from moeval.engines.server import likelihoods
 from moeval.engines.server.client import Client
 from moeval.engines.server.config import ServerConfig
+from moeval.engines.server.controls import ServerControls
 from moeval.engines.server.discovery import discover
 from moeval.engines.server.generation import Generation
-from moeval.engines.server.process import serve
+from moeval.engines.server.process import read_log, serve, with_log
+from moeval.engines.server.revealed import Revealed, refuse_contradiction, reveal
 from moeval.engines.server.transport import Transport
 from moeval.formats.capabilities import Capabilities
+from moeval.formats.precision import Precision
 from moeval.formats.requests import Advance, Generate, Reply, Request, Score, share_forward_passes
 from moeval.formats.run import EngineReport, Phase
 from moeval.util.errors import EngineError
@@ -26,7 +29,10 @@ _SCORE_PROMPTS = ("vllm", "sglang")  # so one of these that does not has lost th
 class ServerSession(BuiltInSession):
     max_length = sys.maxsize  # the server refuses a longer prompt itself, and its count of tokens is checked
 
-    def __init__(self, loop: asyncio.Runner, client: Client, requested: dict[str, Any], log: str | None) -> None:
+    def __init__(
+        self, loop: asyncio.Runner, client: Client, requested: dict[str, Any], log: str | None, revealed: Revealed
+    ) -> None:
+        self.controls = ServerControls(loop, client, revealed)
         self.loop = loop
         self.client = client
         self.requested = requested
@@ -57,8 +63,10 @@ class ServerSession(BuiltInSession):
                 "endpoint": client.dialect.path,
                 "sent": client.dialect.sent(),
                 "declined": client.declined,
+                "revealed": self.controls.revealed.model_dump(exclude_none=True),
             },
-            counters={"completions": client.completions, "retries": client.transport.retried},
+            counters={"completions": client.completions, "retries": client.transport.retried}
+            | self.controls.since_opening(),
         )
 
     def answer(self, requests: Sequence[Request], advance: Advance) -> list[Reply]:
@@ -66,7 +74,8 @@ class ServerSession(BuiltInSession):
             self._refuse_impossible(request)
         replies: dict[int, Reply] = {}
         # Sorted, so that a server's prefix cache meets the prompts that share a prefix one after another.
-        groups = iter(sorted(share_forward_passes(requests), key=lambda group: requests[group[0]].prompt))
+        shared = share_forward_passes(requests)
+        groups = iter(shared if self.controls.conditions else sorted(shared, key=lambda g: requests[g[0]].prompt))
 
         async def work() -> None:
             for group in groups:
@@ -87,6 +96,8 @@ class ServerSession(BuiltInSession):
     async def _answer(self, group: list[Request]) -> list[Reply]:
         client, request = self.client, group[0]
         if isinstance(request, Generate):
+            if self.controls.conditions and not (request.allowed or request.sampling):
+                return [await self.controls.generate(request)]
             if request.ignore_eos:
                 return [await likelihoods.trace(client, request)]
             return [await self.generation.answer(request)]
@@ -117,11 +128,19 @@ class ServerSession(BuiltInSession):
 
 
 @contextmanager
-def open_server(checkpoint: Checkpoint, config: ServerConfig, requested: dict[str, Any]) -> Iterator[ServerSession]:
+def open_server(
+    checkpoint: Checkpoint, config: ServerConfig, requested: dict[str, Any], declared: Callable[[Checkpoint], Precision]
+) -> Iterator[ServerSession]:
     with ExitStack() as stack:
         started = config.command and stack.enter_context(serve(config.command, config.log, config.startup_timeout))
+        if config.log and not started:
+            stack.enter_context(with_log(config.log))
         loop = stack.enter_context(asyncio.Runner())
         transport = Transport(started.url if started else str(config.url), config)
         stack.callback(lambda: loop.run(transport.client.aclose()))
         client = loop.run(discover(transport, config, checkpoint))
-        yield ServerSession(loop, client, requested, str(started.log) if started else None)
+        log = read_log(started.log, started.log_start) if started else read_log(config.log) if config.log else ""
+        revealed = loop.run(reveal(transport, client.dialect.target, log))
+        if revealed.dtype or revealed.quantization or revealed.kv_cache_dtype:
+            refuse_contradiction(revealed, declared(checkpoint), checkpoint.algorithms["kv_cache_quant_algo"])
+        yield ServerSession(loop, client, requested, str(started.log) if started else None, revealed)

@@ -29,4 +29,4 @@ class Server(Engine):
             raise BadInput("a server needs `url` (--url), or the `command` that starts it")
         from moeval.engines.server.session import open_server
 
-        return open_server(checkpoint, self._config, self.settings)
+        return open_server(checkpoint, self._config, self.settings, self.precision)

@@ -2,6 +2,7 @@
 
 import asyncio
 import email.utils
+import json
 import time
 from typing import Any
 
@@ -27,6 +28,14 @@ class _Transient(EngineError):
         self.retry_after = retry_after
 
 
+class _NoReply(_Transient):
+    pass
+
+
+class Silent(EngineError):
+    """The server has died or hangs."""
+
+
 class Failed(_Transient):
     """Status 5xx: the server is in trouble, or this request trips it up."""
 
@@ -36,6 +45,7 @@ class Transport:
         self.url = url
         self.config = config
         self.retried = 0
+        self._has_answered = False
         self.client = httpx.AsyncClient(
             headers={"Authorization": f"Bearer {key}"} if (key := api_key()) else {},
             limits=httpx.Limits(max_connections=None),
@@ -60,7 +70,16 @@ class Transport:
         except _Transient as error:
             if not retried(error):
                 raise
-            raise EngineError(f"{error} (tried {self.config.retries + 1} times)") from None
+            message = f"{error} (tried {self.config.retries + 1} times)"
+            if not self._has_answered:
+                raise EngineError(message) from None
+            if isinstance(error, _NoReply):
+                raise Silent(f"the server has died or cannot be reached: {message}{_last(body)}") from None
+            raise EngineError(message + _last(body)) from None
+
+    async def once(self, path: str) -> bytes:
+        """GET a page that the server may not have."""
+        return await self._once(self.url + path, None)
 
     def _pause(self, state: Any) -> float:
         self.retried += 1
@@ -78,17 +97,29 @@ class Transport:
                     if len(content) > MAX_REPLY_BYTES:
                         raise EngineError(f"{url} sent a reply of over {MAX_REPLY_BYTES // 2**20} MB")
         except TimeoutError:
-            raise EngineError(f"{url} did not answer within {self.config.timeout:g} s (timeout)") from None
+            raise Silent(f"{url} did not answer within {self.config.timeout:g} s (timeout){_last(body)}") from None
         except httpx.RequestError as error:
-            raise _Transient(f"no reply from {url}: {redact(first_line(error))}") from None
+            raise _NoReply(f"no reply from {url}: {redact(first_line(error))}") from None
         if response.status_code != 200:
             raise _failure(response, content.decode(errors="replace"))
+        self._has_answered = True
         return bytes(content)
 
 
 def excerpt(text: str) -> str:
     """A server's words on one short line."""
     return f"{' '.join(redact(text).split()):.300}"
+
+
+def _last(body: dict[str, Any] | None) -> str:
+    """A clause on the request that went unanswered. Of a prompt it gives only the length."""
+    if not body:
+        return ""
+    short = {
+        k: f"{len(v)} tokens" if k in ("prompt", "input_ids") and not isinstance(v, str) else v for k, v in body.items()
+    }
+    # What is particular to a request comes last in its body.
+    return f"; the last request was {redact(json.dumps(dict(reversed(short.items())), default=str)):.600}"
 
 
 def _failure(response: httpx.Response, text: str) -> EngineError:

@@ -19,6 +19,7 @@ from moestack.runtime.sequence import Request as StackRequest
 from moeval.engines.checkpoint import Checkpoint
 from moeval.engines.protocol import BuiltInSession
 from moeval.engines.stack import faults
+from moeval.engines.stack.controls import StackControls
 from moeval.engines.stopping import Stop
 from moeval.formats.capabilities import Capabilities
 from moeval.formats.requests import Advance, Generate, Reply, Request, Score, share_forward_passes
@@ -39,6 +40,7 @@ class StackSession(BuiltInSession):
 
     def __init__(self, executor: Executor, checkpoint: Checkpoint, requested: dict[str, Any]) -> None:
         self.executor = executor
+        self.controls = StackControls(executor)
         self.checkpoint = checkpoint
         self.requested = requested
         self.max_length = executor.config.max_seq_len or 0

@@ -72,7 +72,12 @@ class _Choice(Wire):
     stop_reason: Any = None
 
 
+class _Details(Wire):
+    cached_tokens: int | None = None
+
+
 class _Usage(Wire):
+    prompt_tokens_details: _Details | None = None
     prompt_tokens: NonNegativeInt
     completion_tokens: NonNegativeInt
 
@@ -147,6 +152,7 @@ class OpenAI(Dialect):
             positions,
             trimmed_end=end if trimmed else None,
             gave_ids=choice.token_ids is not None,
+            cached_tokens=usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None,
         )
 
     def _generated(self, choice: _Choice, query: Query) -> list[Position]:

@@ -35,6 +35,7 @@ class Completion:
     positions: Sequence[Position]
     trimmed_end: int | None = None  # the end token, if the server left it out of the count and the steps
     gave_ids: bool = False  # of the generated tokens, apart from their names
+    cached_tokens: int | None = None  # of the prompt
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Target:
     alone: bool  # the server lists no other
     owner: str | None  # vLLM and SGLang give their own names here
     extra_body: Mapping[str, Any]
+    context: Any = None  # its `max_model_len`, if it is listed with one
 
 
 def as_bias(allowed: Tokens) -> dict[str, int]:
@@ -58,6 +60,7 @@ Trial = Callable[..., Coroutine[Any, Any, Completion | None]]
 
 class Dialect(ABC):
     path: ClassVar[str]
+    salt: ClassVar[str] = "cache_salt"  # the field whose value requests must share to share a prefix
     scorings: ClassVar[tuple[str, ...]]  # its ways to score a prompt, in the order in which to try them
     restrictions: ClassVar[tuple[str, ...]] = ()  # likewise, its ways to allow only some tokens
 

@@ -34,6 +34,7 @@ class _Meta(Wire):
     finish_reason: _Finish
     prompt_tokens: NonNegativeInt = 0  # an aborted request may have no counts
     completion_tokens: NonNegativeInt = 0
+    cached_tokens: int | None = None
     input_token_logprobs: _Scored = []
     output_token_logprobs: _Scored = []
     input_top_logprobs: _Lists = None
@@ -47,6 +48,7 @@ class _Reply(Body):
 
 class SGLang(Dialect):
     path = "/generate"
+    salt = "extra_key"
     scorings = ("logprob_start_len",)
     restrictions = ("logit_bias",)
 
@@ -87,7 +89,8 @@ class SGLang(Dialect):
         else:
             rows = _rows(meta.output_token_logprobs, meta.output_top_logprobs)
             positions = [self.names.generated(*row, query.listed) for row in rows]
-        return Completion(reply.text, meta.finish_reason.type, meta.prompt_tokens, meta.completion_tokens, positions)
+        counts = meta.prompt_tokens, meta.completion_tokens
+        return Completion(reply.text, meta.finish_reason.type, *counts, positions, cached_tokens=meta.cached_tokens)
 
     def _scored(self, meta: _Meta, query: Query) -> list[Position]:
         rows = _rows(meta.input_token_logprobs, meta.input_top_logprobs)[1:]

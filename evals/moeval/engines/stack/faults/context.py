@@ -109,7 +109,7 @@ def _watch_resumed(runner: ModelRunner) -> list[_Resumed]:
     """A list that holds the resumed prompts of the step under way."""
     resumed: list[_Resumed] = []
     size = runner.config.kv_cache_config.tokens_per_block
-    cut_at = None  # the slot of the last token of the previous step, if that step was full
+    cut_at = None  # the slot of the last token of the previous step
 
     def step(original: Callable[[Batch], Pending], batch: Batch) -> Pending:
         nonlocal cut_at
@@ -119,7 +119,7 @@ def _watch_resumed(runner: ModelRunner) -> list[_Resumed]:
             if (start := len(positions) - (rows.stop - rows.start)) > 0:
                 slots = batch.block_tables[index, positions // size].astype(np.int64) * size + positions % size
                 resumed.append(_Resumed(rows, start, slots, index == batch.decodes and slots[start - 1] == cut_at))
-        cut_at = batch.slots[-1] if len(batch.tokens) == runner.config.max_num_tokens else None
+        cut_at = batch.slots[-1]
         return original(batch)
 
     around(runner, "step", step)

@@ -1,0 +1,146 @@
+"""Asks for a few probes under every condition, and then for more under the most suspect, within a budget."""
+
+from collections.abc import Generator, Sequence
+
+from moeval.formats.requests import Generate, Reply, Request, length
+from moeval.formats.run import Phase
+from moeval.formats.serving import Conditions
+from moeval.verdict.check import AskContext, Round
+from moeval.verdict.consistency import conditions, differences, rules, traffic
+from moeval.verdict.consistency.conditions import Risen, Test
+from moeval.verdict.consistency.differences import Observed, Series
+from moeval.verdict.consistency.texts import OWN_PROBES, Text, Texts
+from moeval.verdict.consistency.traffic import Read, Step
+
+BUDGET = 120_000  # tokens; the first look is made whatever it costs
+_FIRST_PROBES, _FIRST_LENGTH = 4, 600  # half as many where probes are longer
+_FIRST_FILLERS = 8192  # tokens; a condition that needs more for its probes starts with fewer
+_MOST_PROBES = 64
+_FILLER = "a filler request"
+
+
+class Search:
+    def __init__(self, context: AskContext) -> None:
+        self.context, self.texts = context, Texts(context)
+        self.tests, self.left_out = conditions.tests_for(self.texts)
+        self.row = context.reference.drift if context.reference and self.texts.of_row else None
+        self.probes = self.texts.of_row[:_MOST_PROBES] or [self.texts.own(index) for index in range(OWN_PROBES)]
+        self.spent, self.cold = 0, True
+        self._continued = 0 if not self.row and self.texts.decodes else len(self.probes)
+        self._plain: dict[tuple[str, Phase], Reply] = {}
+        self._asked: dict[Test, int] = {}
+        self._series: dict[Test, Series] = {}
+
+    def run(self) -> Generator[Round, list[Reply], Observed]:
+        short = sum(probe.length for probe in self.probes[:_FIRST_PROBES]) <= _FIRST_PROBES * _FIRST_LENGTH
+        first = min(_FIRST_PROBES if short else _FIRST_PROBES // 2, len(self.probes))
+        # Before any other traffic can leave its mark, or fill the cache of an engine that cannot be made cold.
+        yield from self._continue(first)
+        for phase in self.context.capabilities.phases[::-1]:
+            yield from self._plainly(self.probes[:first], phase)
+        for test in self.tests:
+            yield from self._look(test, min(first, max(1, _FIRST_FILLERS // (test.fillers or 1))))
+        while following := self._next():
+            yield from self._look(*following)
+        return Observed(
+            probes=self.row.digest if self.row else None,
+            batch_invariant=self.context.batch_invariant,
+            cold=self.cold,
+            series=list(self._series.values()),
+            left_out=self.left_out,
+        )
+
+    def _next(self) -> tuple[Test, int] | None:
+        """What would explain a failure comes first, so that it is named rightly; then the most suspect."""
+        verdicts = {test: rules.verdict(series, self.context.batch_invariant) for test, series in self._series.items()}
+        failed = {test.condition: self._asked[test] for test, verdict in verdicts.items() if verdict.failed}
+        suspect = {test.condition for test, verdict in verdicts.items() if verdict.suspicion > 1}
+        wanted = {}
+        for test, verdict in verdicts.items():
+            explainers = set(conditions.explainers(test.condition))
+            behind = verdict.unequal and any(
+                test.condition in conditions.explainers(c) and self._asked[test] < n for c, n in failed.items()
+            )
+            if test.condition not in failed and not explainers & failed.keys() and (verdict.suspicion > 1 or behind):
+                wanted[test] = (verdict.suspicion > 1, not explainers & suspect, verdict.suspicion)
+        for test in sorted(wanted, key=wanted.__getitem__, reverse=True):
+            asked = self._asked[test]
+            for count in range(min(2 * asked, len(self.probes)), asked + asked // 4, -1):
+                if self.spent + self._cost(test, count) <= BUDGET:
+                    return test, count
+        return None
+
+    def _cost(self, test: Test, count: int) -> int:
+        probes = self._further(test, count)
+        steps = test.traffic(self.texts, probes, test.phase == "decode")
+        plain = sum(probe.length for probe in probes if (probe.id, test.against) not in self._plain)
+        continuing = sum(probe.length for probe in self.probes[self._continued : count])
+        return plain + continuing + sum(length(_request(each)) for step in steps for each in step.asked)
+
+    def _further(self, test: Test, count: int) -> list[Text]:
+        probes = self.probes[self._asked.get(test, 0) : count]
+        if test.condition != "long_prompt":
+            return probes
+        # In the plain run the prompt ends just short of a step's end, and under the condition it crosses it.
+        room, start = conditions.long_step(self.texts) - 2, self._asked.get(test, 0)
+        return [
+            Text(f"{p.id} at length", (self.texts.passage(room, index) + p.prompt[1:])[-room:], p.tokens)
+            for index, p in enumerate(probes, start)
+        ]
+
+    def _look(self, test: Test, count: int) -> Generator[Round, list[Reply], None]:
+        yield from self._continue(count)
+        probes, self._asked[test] = self._further(test, count), count
+        if not (steps := test.traffic(self.texts, probes, test.phase == "decode")):
+            self.left_out[test.condition] = "the cache cannot be capped, and is not known to be small"
+            return
+        yield from self._plainly(probes, test.against)
+        risen: Risen = {}
+        if test.against != test.phase:
+            yield from self._plainly(probes, test.phase)
+            replies = [
+                (read, self._plain[read.text.id, test.phase]) for read in steps[0].asked if isinstance(read, Read)
+            ]
+        else:
+            replies, risen = yield from self._send(steps)
+        assumed, trials = differences.assumed_floors(self.context.precision), []
+        for (probe, request), reply in replies:
+            floors = differences.row_floors(probe, self.row, assumed) if self.row and probe.stored else assumed
+            witness = self._plain.get((probe.id, "prefill")) if test.against == "decode" else None
+            plain, start = self._plain[probe.id, test.against], len(request.prompt) - len(probe.prompt)
+            trials.append(differences.compare(probe, reply, plain, floors, start, witness))
+        before = self._series.get(test)
+        confirmed = test.confirmed_by is None or test.confirmed_by(risen) or bool(before and before.confirmed)
+        if kept := [*(before.trials if before else ()), *filter(None, trials)]:
+            self._series[test] = Series(condition=test.condition, phase=test.phase, confirmed=confirmed, trials=kept)
+        else:
+            self.left_out[test.condition] = "the engine revealed none of the probes' log-probabilities there"
+
+    def _continue(self, count: int) -> Generator[Round, list[Reply], None]:
+        """The engine continues each prompt less one token, so that the prompt itself is in no cache."""
+        if probes := self.probes[self._continued : count]:
+            asked = [(p.id, Generate(p.prompt[:1] + p.prompt[2:], len(p.tokens), ignore_eos=True)) for p in probes]
+            self.spent += sum(length(request) for _, request in asked)
+            replies = yield Round(asked, conditions=Conditions())
+            continued = [probe._replace(tokens=tuple(r.tokens)) for probe, r in zip(probes, replies, strict=True)]
+            self.probes[self._continued : count], self._continued = continued, count
+
+    def _plainly(self, probes: Sequence[Text], phase: Phase) -> Generator[Round, list[Reply], None]:
+        if missing := [probe for probe in probes if (probe.id, phase) not in self._plain]:
+            replies, risen = yield from self._send(traffic.alone(self.texts, missing, phase == "decode"))
+            self._plain |= {(read.text.id, phase): reply for read, reply in replies}
+            self.cold &= conditions.was_cold(risen)
+
+    def _send(self, steps: Sequence[Step]) -> Generator[Round, list[Reply], tuple[list[tuple[Read, Reply]], Risen]]:
+        before, read = self.context.counters(), []
+        for step in steps:
+            labelled = [(each.text.id if isinstance(each, Read) else _FILLER, _request(each)) for each in step.asked]
+            self.spent += sum(length(request) for _, request in labelled)
+            replies = yield Round(labelled, conditions=step.conditions)
+            read += [(each, r) for each, r in zip(step.asked, replies, strict=True) if isinstance(each, Read)]
+        after = self.context.counters()
+        return read, {name: after[name] - before[name] for name in after.keys() & before.keys()}
+
+
+def _request(asked: Read | Request) -> Request:
+    return asked.request if isinstance(asked, Read) else asked
