@@ -30,7 +30,8 @@ CONDITIONS = {
     "long_prompt": Condition("chunked", "in the chunked prefill of a long prompt", ("decode",)),
     "crowd": Condition("crowd", "in a crowd", ("chunked", "long_prompt")),
     "full_step": Condition("chunked", "in chunked prefill, where a full step cuts the prompt", ("chunked", "crowd")),
-    "small_steps": Condition("small_steps", "in steps of 1 to 3 tokens", (*_CACHED, "chunked", "crowd")),
+    "small_steps": Condition("small_steps", "in steps of 1 to 3 tokens", ("chunked", "crowd")),
+    "tiny_chunks": Condition("small_steps", "in prefill steps of 1 to 3 tokens", (*_CACHED, "chunked", "small_steps")),
     "cached_crowd": Condition(
         "cached_crowd", "in a crowd whose cached prefixes exceed 8,192 tokens", (*_CACHED, "crowd", *_CHUNKED)
     ),
@@ -93,7 +94,7 @@ def tests_for(texts: Texts) -> tuple[list[Test], dict[str, str]]:
     add("cached_off_edge", cached, traffic.cached_off_edge, rose("cached_tokens"), uncached)
     add("small_steps", "decode", traffic.small_batches, batched, single)
     if serving.takes_caps:
-        add("small_steps", "prefill", traffic.tiny_steps, rose("chunks"), uncached)
+        add("tiny_chunks", "prefill", traffic.tiny_steps, rose("chunks"), uncached)
         add("chunked", "prefill", traffic.capped_chunks, rose("chunks"))
         step = serving.step_tokens or 0
         tests.append(Test("full_step", "prefill", "prefill", traffic.cut_by_a_full_step, rose("chunks"), step))

@@ -71,9 +71,7 @@ class _Values(NamedTuple):
     logprobs: np.ndarray  # NaN where missing
     chosen: Sequence[int]
     top: Sequence[Mapping[int, float]]
-
-    def part(self, start: int, count: int) -> "_Values":
-        return _Values(*(column[start : start + count] for column in self))  # type: ignore[arg-type]
+    lists: top_k.TopLists | None  # `top` as arrays
 
 
 def assumed_floors(precision: Precision) -> Floors:
@@ -96,7 +94,7 @@ def compare(
     text: Text, reply: Reply, plain: Reply, floors: Floors, start: int = 0, witness: Reply | None = None
 ) -> Trial | None:
     """None if they share no position. `reply` covers some of the tokens that `plain` does, from `start` on."""
-    ours, theirs = _values(reply), _values(plain).part(start, len(reply.tokens))
+    ours, theirs = _values(reply), _values(plain, slice(start, start + len(reply.tokens)))
     moved = np.abs(ours.logprobs - theirs.logprobs)
     if np.isnan(moved).all():
         return None
@@ -104,7 +102,7 @@ def compare(
     each = np.fmax(moved, np.maximum(_rejections(ours, theirs), _rejections(theirs, ours)))
     mean, in_lists = float(np.nanmean(moved)), _top_distance(theirs, ours) or 0
     limits = [max(OUTLIER_MULTIPLE * floor, LEAST_MEAN_LIMIT) for floor in floors[:2]]
-    same = np.array_equal(ours.logprobs, theirs.logprobs, equal_nan=True) and ours[1:] == theirs[1:]
+    same = np.array_equal(ours.logprobs, theirs.logprobs, equal_nan=True) and ours[1:3] == theirs[1:3]
     return Trial(
         probe=text.id,
         equal=same,
@@ -117,13 +115,14 @@ def compare(
 
 
 def _from_a_third(text: Text, ours: _Values, plain: _Values, float32: bool, witness: Reply | None) -> dict[str, float]:
+    read = slice(len(ours.logprobs))
     if stored := text.stored:
-        third = _Values(np.array(stored.logprobs), (), top_k.as_mappings(stored.top) if stored.top else ())
+        lists = top_k.TopLists(*(array[read] for array in top_k.unpack(stored.top))) if stored.top else None
+        third = _Values(np.array(stored.logprobs[read]), (), (), lists)
     elif witness:
-        third = _values(witness)
+        third = _values(witness, read)
     else:
         return {}
-    third = third.part(0, len(ours.logprobs))
     floors = stored and ((float32 and stored.float32_floor) or stored.noise_floor)
     distance, plain_distance = _top_distance(third, ours), _top_distance(third, plain)
     floor, least = floors.floor_top_k if floors else None, _RESOLUTION
@@ -137,17 +136,18 @@ def _from_a_third(text: Text, ours: _Values, plain: _Values, float32: bool, witn
     return {name: max(float(value), least) for name, value in found.items() if value is not None}
 
 
-def _values(reply: Reply) -> _Values:
+def _values(reply: Reply, read: slice = slice(None)) -> _Values:
     logprobs = np.array(reply.logprobs, float)
     logprobs[list(reply.unread)] = np.nan
-    return _Values(logprobs, tuple(reply.tokens), tuple(getattr(reply, "top", ())))
+    top = tuple(getattr(reply, "top", ()))[read]
+    packed = top_k.pack(top, top_k.ASKED_FOR)
+    return _Values(logprobs[read], tuple(reply.tokens)[read], top, top_k.unpack(packed) if packed else None)
 
 
 def _top_distance(first: _Values, second: _Values) -> float | None:
-    packed = [top_k.pack(values.top, top_k.ASKED_FOR) for values in (first, second)]
-    if packed[0] is None or packed[1] is None:
+    if first.lists is None or second.lists is None:
         return None
-    changes, compared = top_changes(top_k.unpack(packed[0]), top_k.unpack(packed[1]))
+    changes, compared = top_changes(first.lists, second.lists)
     return float(changes.sum() / compared.sum()) if compared[:, 1:].any() else None
 
 

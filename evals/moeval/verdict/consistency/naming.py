@@ -59,4 +59,6 @@ def causes(failed: Sequence[Failure]) -> list[Cause]:
 def _explains(first: Failure, second: Failure) -> bool:
     if "alone" in (first.kind, second.kind):
         return second.kind == "alone" and first.kind != "alone"
+    if first.condition == "decode" and second.condition not in ("again", "decode") and second.series.phase == "decode":
+        return True  # its plain run is in doubt
     return first.condition in explainers(second.condition)

@@ -13,7 +13,7 @@ from moeval.verdict.consistency.texts import OWN_PROBES, Text, Texts
 from moeval.verdict.consistency.traffic import Read, Step
 
 BUDGET = 120_000  # tokens; the first look is made whatever it costs
-_FIRST_PROBES, _FIRST_LENGTH = 4, 600  # half as many where probes are longer
+_FIRST_PROBES, _FIRST_TOKENS = 4, 2400  # fewer probes, where they would hold more tokens than this
 _FIRST_FILLERS = 8192  # tokens; a condition that needs more for its probes starts with fewer
 _MOST_PROBES = 64
 _FILLER = "a filler request"
@@ -32,8 +32,9 @@ class Search:
         self._series: dict[Test, Series] = {}
 
     def run(self) -> Generator[Round, list[Reply], Observed]:
-        short = sum(probe.length for probe in self.probes[:_FIRST_PROBES]) <= _FIRST_PROBES * _FIRST_LENGTH
-        first = min(_FIRST_PROBES if short else _FIRST_PROBES // 2, len(self.probes))
+        first = min(_FIRST_PROBES, len(self.probes))
+        while first > 1 and sum(probe.length for probe in self.probes[:first]) > _FIRST_TOKENS:
+            first //= 2
         # Before any other traffic can leave its mark, or fill the cache of an engine that cannot be made cold.
         yield from self._continue(first)
         for phase in self.context.capabilities.phases[::-1]:
