@@ -17,6 +17,7 @@ class Serving:
     step_tokens: int | None = None  # the most in one forward pass
     cache_tokens: int | None = None
     most_at_once: int | None = None  # requests
+    shares_context: bool = False  # those that run together may have to fit in one context
     prefix_caching: bool | None = None
     caches_scored_prompts: bool = False  # scoring in prefill takes a prefix from the cache too
     takes_caps: bool = False  # on a step and on the cache; it also fills its steps in the order of the requests

@@ -31,6 +31,7 @@ class ServerControls(Controls):
             step_tokens=revealed.step_tokens or config.max_num_tokens,
             cache_tokens=revealed.cache_tokens,
             most_at_once=min(config.concurrency, revealed.most_at_once or config.concurrency),
+            shares_context=client.dialect.target.owner == "llamacpp",
             prefix_caching=revealed.prefix_caching,
             caches_scored_prompts=client.scoring == "logprob_start_len",
         )

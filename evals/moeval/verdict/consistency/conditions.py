@@ -78,11 +78,12 @@ def tests_for(texts: Texts) -> tuple[list[Test], dict[str, str]]:
         return risen.get("decoded_tokens", 0) > risen.get("steps", 0) > 0
 
     def crowded_cache(risen: Risen) -> bool:
-        room = (serving.most_at_once or 0) * texts.filler_length > traffic.CROWDED_PREFIXES
-        return room and batched(risen) and rose("cached_tokens", traffic.CROWDED_PREFIXES)(risen)
+        return batched(risen) and rose("cached_tokens", traffic.CROWDED_PREFIXES)(risen)
 
     uncached = "prefix caching is off" * (serving.prefix_caching is False)
     single = "the engine takes one request at a time" * (serving.most_at_once == 1)
+    needed = traffic.CROWDED_PREFIXES // texts.filler_length + 4
+    few = f"the engine takes fewer than {needed} requests at a time" * (texts.most_at_once < needed)
     generating: Phase = "decode" if texts.decodes else "prefill"
     cached: Phase = "prefill" if serving.caches_scored_prompts and "prefill" in phases else generating
 
@@ -104,7 +105,7 @@ def tests_for(texts: Texts) -> tuple[list[Test], dict[str, str]]:
         left_out["chunked"] = "a step holds the longest prompt" if texts.decodes else "the engine does not decode"
     add("crowd", "decode", traffic.crowd_in_decode, batched, single)
     add("crowd", "prefill", traffic.crowd_in_prefill, None if texts.decodes else batched, single)
-    add("cached_crowd", generating, traffic.cached_crowd, crowded_cache, uncached or single)
+    add("cached_crowd", generating, traffic.cached_crowd, crowded_cache, uncached or single or few)
     add("evicted", generating, traffic.evicted, rose("evictions"), uncached)
     add("neighbours", "decode", traffic.neighbours, batched, single)
     for phase in phases:

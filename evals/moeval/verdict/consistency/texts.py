@@ -14,7 +14,8 @@ TOKENS = 64
 DECODED = 32  # of a probe's tokens, since each takes a step
 OWN_PROBES = 16  # without a row
 _OWN_LENGTHS = (385, 322, 515, 427)  # three end 1 to 3 tokens past a block's edge
-_SAFE_LENGTH = 512  # that any server is taken to hold
+_SAFE_LENGTH = 2048  # that any server is taken to hold, if its model does
+_CHEAP_LENGTH = 512
 _USUAL_BLOCK = 16
 
 
@@ -40,7 +41,8 @@ class Texts:
         rows = [Text(p.id, context.prompts[p.id], tuple(p.tokens), p) for p in stored if p.id in context.prompts]
         self.longest = min(context.max_length, self.serving.cache_tokens or sys.maxsize)
         if self.longest == sys.maxsize:
-            self.longest = max([_SAFE_LENGTH, *(text.length for text in rows)])
+            of_model = getattr(context.checkpoint.config.get_text_config(), "max_position_embeddings", None)
+            self.longest = min(_SAFE_LENGTH, of_model or _SAFE_LENGTH) - 1
         self.of_row = self._best_first([text for text in rows if text.length <= self.longest])
 
     def own(self, index: int) -> Text:
@@ -72,8 +74,12 @@ class Texts:
 
     @property
     def filler_length(self) -> int:
-        """llama-server's slots may share one context."""
-        return min(1024, self.longest - TOKENS if self.serving.takes_caps else self.longest // 4)
+        sharers = (self.serving.most_at_once or 1) if self.serving.shares_context else 1
+        return max(min(1024, self.longest // sharers - DECODED), min(DECODED, self.longest // 2))
+
+    @property
+    def most_at_once(self) -> int:
+        return self.serving.most_at_once or sys.maxsize
 
     def read_only(self, prompt: Tokens) -> Request:
         """A request that is there for its prompt. vLLM uses its cache only as it generates."""
@@ -85,7 +91,7 @@ class Texts:
 
     def _best_first(self, texts: list[Text]) -> list[Text]:
         """Those that fill a block and are not dear, in an order that parts neighbours."""
-        dear = max(_SAFE_LENGTH, statistics.median([text.length for text in texts] or [0]))
+        dear = max(_CHEAP_LENGTH, statistics.median([text.length for text in texts] or [0]))
         return sorted(
             texts, key=lambda t: (len(t.prompt) <= self.block, max(t.length, dear), t.stored and t.stored.digest)
         )

@@ -102,7 +102,7 @@ def crowd_in_prefill(texts: Texts, probes: Sequence[Text], decode: bool) -> list
 
 
 def crowd_in_decode(texts: Texts, probes: Sequence[Text], decode: bool) -> list[Step]:
-    runners = _runners(texts, max(_CROWD - len(probes), 0))
+    runners = _runners(texts, max(min(_CROWD, 3 * texts.most_at_once) - len(probes), 0))
     return [Step(Conditions(), _spread(runners, _reads(texts, probes, decode)))]
 
 
@@ -173,7 +173,11 @@ def _parting(prompt: Tokens, cut: int) -> Tokens:
 
 def _runner(texts: Texts, prompt: Tokens) -> Request:
     """A request that stays in the batch for as long as a probe."""
-    return Generate(prompt, DECODED, ignore_eos=True) if texts.decodes else texts.read_only(prompt)
+    return (
+        Generate(prompt, min(DECODED, texts.longest - len(prompt)), ignore_eos=True)
+        if texts.decodes
+        else texts.read_only(prompt)
+    )
 
 
 def _runners(texts: Texts, count: int) -> list[Request]:
