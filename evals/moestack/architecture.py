@@ -28,6 +28,19 @@ class ExpertLayout(NamedTuple):
     transposed: bool = False  # whether stacked matrices are [inputs, outputs]
 
 
+class Routing(NamedTuple):
+    """What a model's router computes. The stack runs transformers' own; this is what an audit holds it to."""
+
+    normalised: bool = True  # whether the chosen experts' scores are divided by their sum
+    scale: float = 1.0
+    sigmoid: bool = False  # scores are each logit's sigmoid, and not the softmax
+    groups: int = 1
+    kept_groups: int = 1  # a token's experts come from this many groups: those with the best two scores
+    normed_input: bool = False
+    float32_logits: bool = False
+    float32_weights: bool = False  # whether the experts get their top-k weights so
+
+
 class Architecture:
     # Keys of the model's configuration.
     intermediate_size_key = "intermediate_size"
@@ -69,6 +82,10 @@ class Architecture:
 
     @property
     def qkv_clip(self) -> float | None:
+        return None
+
+    @property
+    def routing(self) -> Routing | None:
         return None
 
     def activation(self) -> Activation:

@@ -52,6 +52,8 @@ class StackConfig(_Section):
     load_format: Literal["auto", "dummy"] = "auto"
     moe_backend: str = "auto"
     setup: str | None = None
+    audit: Literal["sample", "all"] = "sample"  # these two are read by whatever audits the stack
+    audit_folder: str | None = None
 
     max_batch_size: PositiveInt = 512
     max_num_tokens: PositiveInt | None = None

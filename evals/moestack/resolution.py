@@ -26,20 +26,26 @@ class Resolved:
     fallbacks: tuple[str, ...]  # each thing that was asked for and cannot be had, with the reason
 
 
-def inspect_machine(device: str) -> Machine:
-    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-
+def inspect_machine(device: str, *, with_transformers: bool = True) -> Machine:
+    """Without transformers, which takes seconds to import, only the stack's own backends can be judged."""
     gpus = 0 if device == "cpu" else torch.cuda.device_count()
     packages = frozenset(filter(importlib.util.find_spec, ("triton", "kernels")))
-    lacking = {name: _lacking(name) for name in HUB_KERNELS} if gpus and "kernels" in packages else {}
+    from_hub = HUB_KERNELS if with_transformers and gpus and "kernels" in packages else ()
+    lacking = {name: _lacking(name) for name in from_hub}
     return Machine(
         capability=torch.cuda.get_device_capability() if gpus else None,
         gpus=gpus,
         interpreter=os.environ.get("TRITON_INTERPRET") == "1",
         packages=packages,
-        registered=frozenset({"eager", *ALL_EXPERTS_FUNCTIONS} - {"auto"}),
+        registered=_registered() if with_transformers else frozenset(),
         lacking={name: reason for name, reason in lacking.items() if reason},
     )
+
+
+def _registered() -> frozenset[str]:
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    return frozenset({"eager", *ALL_EXPERTS_FUNCTIONS} - {"auto"})
 
 
 def _lacking(backend: str) -> str | None:

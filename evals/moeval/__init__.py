@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from moeval.formats.run import EngineReport
     from moeval.formats.task import GSM8K, MMLU, Task
     from moeval.suite.base import AccuracySuite
+    from moeval.suite.kernels import KernelSuite
 
 __all__ = [
     "GSM8K",
@@ -23,6 +24,7 @@ __all__ = [
     "Engine",
     "EngineReport",
     "Generate",
+    "KernelSuite",
     "LmEval",
     "Reply",
     "Score",
@@ -38,6 +40,7 @@ _HOMES = {
     "EngineReport": "moeval.formats.run",
     "GSM8K": "moeval.formats.task",
     "Generate": "moeval.formats.requests",
+    "KernelSuite": "moeval.suite.kernels",
     "LmEval": "moeval.engines.lm_eval.spec",
     "MMLU": "moeval.formats.task",
     "Reply": "moeval.formats.requests",

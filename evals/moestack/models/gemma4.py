@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from moestack.architecture import Architecture, RunBoth
+from moestack.architecture import Architecture, Routing, RunBoth
 from moestack.errors import InvalidConfig
 
 
@@ -17,6 +17,10 @@ class Gemma4(Architecture):
     shared_output_norm = "post_feedforward_layernorm_1"
     routed_output_norm = "post_feedforward_layernorm_2"
     windows = "by_layer"
+
+    @property
+    def routing(self) -> Routing:
+        return Routing(normed_input=True, float32_weights=True)
 
     def validate(self) -> None:
         if not self.config.enable_moe_block:

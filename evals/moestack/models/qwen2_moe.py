@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from moestack.architecture import Architecture, RunBoth
+from moestack.architecture import Architecture, Routing, RunBoth
 from moestack.layers.shared_expert import split_block
 
 
@@ -12,6 +12,10 @@ class Qwen2Moe(Architecture):
     intermediate_size_key = "moe_intermediate_size"
     shared_branch = "mlp.shared_expert"
     windows = "by_layer"
+
+    @property
+    def routing(self) -> Routing:
+        return Routing(normalised=self.config.norm_topk_prob)
 
     def split_branches(self, layer: Any, run_both: RunBoth) -> None:
         block = layer.mlp

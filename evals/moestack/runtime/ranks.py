@@ -34,6 +34,9 @@ class OneRank:
     def counters(self) -> Counter[str]:
         return self.runner.context.counters
 
+    def on_each(self, function: Callable[[ModelRunner], Any]) -> list[Any]:
+        return [function(self.runner)]
+
     def close(self) -> None:
         del self.runner
 
@@ -63,6 +66,9 @@ class ManyRanks:
 
     def counters(self) -> Counter[str]:
         return sum(self._ask([None] * len(self._connections)), Counter())
+
+    def on_each(self, function: Callable[[ModelRunner], Any]) -> list[Any]:
+        return self._ask([function] * len(self._connections))
 
     def close(self) -> None:
         with suppress(psutil.NoSuchProcess):
@@ -151,6 +157,8 @@ def _serve(rank: int, handles: list[int]) -> None:
         while True:
             if (message := connection.recv()) is None:
                 connection.send(runner.context.counters)
+            elif callable(message):
+                connection.send(message(runner))
             else:
                 batch, group.rows = message
                 connection.send(runner.step(batch)())

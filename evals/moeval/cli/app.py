@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from moeval.cli import bisect, check, compare, demo, explain, init, refresh, report
+from moeval.cli import bisect, check, compare, demo, explain, init, kernel, refresh, report
 from moeval.report.terminal import printable
 from moeval.util.errors import MoevalError
 
@@ -20,6 +20,7 @@ app = typer.Typer(
 for command in (demo.demo, check.run, check.check, explain.explain, compare.compare, init.init, report.report):
     app.command()(command)
 app.command()(bisect.bisect)
+app.command()(kernel.kernel)
 app.command(cls=refresh.Command)(refresh.refresh)
 
 

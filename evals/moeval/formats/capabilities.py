@@ -34,4 +34,5 @@ class Capabilities:
     has_sampling_defaults: bool = False  # and `Sampling.unset`
     lists_generated: bool = False  # it follows `Generate.top`
     restricts_tokens: bool = False  # it follows `Generate.allowed`, or declines it
+    audits: bool = False  # it has `audit(last)`
     flushes_cache: bool = False  # it has `flush_cache()`, which forgets every cached prefix

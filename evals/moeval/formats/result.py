@@ -54,6 +54,7 @@ class StatedFinding(Finding):
     text: str
     details: list[str] = []
     figures: dict[str, float] = {}
+    next_commands: list[str] = []
 
 
 class ScoreFinding(Finding):

@@ -46,10 +46,12 @@ def command(verb: str, case: Case, *extra: str) -> str:
 
 def in_a_new_shell(verb: str, case: Case) -> str | None:
     """With the folder, variables and import path that it needs. None if no command line can describe the engine."""
-    if not _can_be_typed(case.engine):
-        return None
+    return _with_surroundings(case, command(verb, case)) if _can_be_typed(case.engine) else None
+
+
+def _with_surroundings(case: Case, typed: str) -> str:
     path = shell.import_path(packages_named([_engine_name(case.engine), *flatten(case.engine.settings).values()]))
-    return " ".join(filter(None, [case.shell, path, command(verb, case)]))
+    return " ".join(filter(None, [case.shell, path, typed]))
 
 
 def after(case: Case, checkpoint: Checkpoint, results: Mapping[str, TaskResult]) -> list[str]:
@@ -61,7 +63,10 @@ def after(case: Case, checkpoint: Checkpoint, results: Mapping[str, TaskResult])
         if result and (result.outcome is Outcome.NOT_COMPARABLE or not (result.reference or regressed)):
             whole, recorder = task.model_copy(update={"items": None}), _recorder(case.engine, checkpoint)
             offers.append(("refresh", replace(case, engine=recorder, tasks=(whole,), fault=None)))
-    return [typed for verb, offer in offers if (typed := in_a_new_shell(verb, offer))]
+    own = [typed for result in results.values() for finding in result.stated for typed in finding.next_commands]
+    return [_with_surroundings(case, typed) for typed in own[:1]] + [
+        typed for verb, offer in offers if (typed := in_a_new_shell(verb, offer))
+    ]
 
 
 def _reproducing(case: Case, results: Mapping[str, TaskResult]) -> Iterator[tuple[str, Case]]:

@@ -9,6 +9,7 @@ from typing import Any
 from moeval.engines.checkpoint import Checkpoint
 from moeval.engines.controls import Conditioned, controls_of
 from moeval.engines.protocol import Session, capabilities_of, traits_of, weights_of
+from moeval.engines.stack.spec import Stack
 from moeval.formats.requests import Reply, Request, share_forward_passes
 from moeval.formats.run import Run, TaskRun
 from moeval.formats.serving import Conditions
@@ -39,7 +40,10 @@ def measure(
     traits = traits_of(case.engine)
     if case.fault is not None and not traits.can_be_opened_up:
         raise BadInput("faults are injected into the stack; leave out --fault or use --engine stack")
-    with case.engine.open(checkpoint, strict=strict, fault=case.fault) as session:
+    engine = case.engine
+    if isinstance(engine, Stack) and any(check.name == "audit" for plan in plans for check in plan.checks):
+        engine = engine.audited()  # its hooks must be there when graphs are captured
+    with engine.open(checkpoint, strict=strict, fault=case.fault) as session:
         started = time.perf_counter()
         tasks = _drive(session, [_TaskDriver(case, checkpoint, session, plan, progress) for plan in plans], failed)
         seconds, report = time.perf_counter() - started, session.report()
@@ -103,6 +107,7 @@ class _TaskDriver:
             counters=controls.counters,
             checkpoint=checkpoint,
             answers=self._answers,
+            audit=getattr(session, "audit", None) if capabilities.audits else None,
         )
 
     def start(self, check: Check) -> None:

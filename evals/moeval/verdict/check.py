@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol, cast
 
+from moeval.formats.audit import Audit
 from moeval.formats.capabilities import Capabilities
 from moeval.formats.causes import Accepted, Cause
 from moeval.formats.evidence import Reference
@@ -58,6 +59,7 @@ class AskContext(NamedTuple):
     serving: Serving = Serving()
     batch_invariant: bool = False
     counters: Callable[[], Counters] = dict  # the engine's, as they stand now
+    audit: Callable[[bool], Audit] | None = None  # what the engine's audit has found; given True, it then starts anew
 
 
 class Round(NamedTuple):

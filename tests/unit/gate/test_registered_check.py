@@ -28,7 +28,7 @@ class Repeats(Check):
         return sample(1)
 
     def ask(self, context):
-        [(item, prompt)] = context.prompts.items()
+        item, prompt = min(context.prompts.items())
         [first] = yield Round([(item, Score(prompt, (7,)))])
         again = [(item, Score(prompt, first.tokens))]
         replies = (yield Round(again, among_items=True)) + (yield Round(again))

@@ -13,6 +13,8 @@ def fused(
     def operand(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         return (values.contiguous(), None) if weights.down.scale is None else kernels.quantize_rows(values)
 
+    if len(hidden) == 0:
+        return torch.empty_like(hidden)
     _, size, intermediate_size = weights.down.stacked.shape
     activated = workspace.get("moe.activated", (ids.numel(), intermediate_size), hidden.dtype)
     outputs = workspace.get("moe.outputs", (ids.numel(), size), hidden.dtype)

@@ -27,6 +27,7 @@ class TransformersBackend:
                 weight, bias = _interleaved(weight), bias if bias is None else _interleaved(bias)
             setattr(module, name, weight.mT if module.is_transposed else weight)
             setattr(module, f"{name}_bias", bias)
+        hidden = torch.where((ids >= 0).any(1, keepdim=True), hidden, 0)  # a weight of 0 would not cancel a NaN
         try:
             return module(hidden, ids.clamp_min(0), torch.where(ids >= 0, topk_weights, 0))
         except ImportError as error:  # transformers loads some kernels on first use

@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,8 +21,10 @@ from moestack.runtime.sequence import Request as StackRequest
 from moeval.engines.checkpoint import Checkpoint
 from moeval.engines.protocol import BuiltInSession
 from moeval.engines.stack import faults
+from moeval.engines.stack.audit import auditor
 from moeval.engines.stack.controls import StackControls
 from moeval.engines.stopping import Stop
+from moeval.formats.audit import Audit
 from moeval.formats.capabilities import Capabilities
 from moeval.formats.requests import Advance, Generate, Reply, Request, Score, share_forward_passes
 from moeval.formats.run import BLOCK_FP8_OF_EXPERTS, EngineReport
@@ -62,6 +66,9 @@ class StackSession(BuiltInSession):
 
     def flush_cache(self) -> None:
         self.executor.flush_cache()
+
+    def audit(self, last: bool) -> Audit:
+        return Audit.of_ranks(self.executor.ranks.on_each(partial(auditor.collect, last)))
 
     def report(self) -> EngineReport:
         config, counters = self.executor.config, self.executor.counters()
@@ -112,6 +119,7 @@ def open_stack(
     strict: bool,
     fault: str | None = None,
     hooks: tuple[Callable[[ModelRunner], None], ...] = (),
+    audit: bool = False,
 ) -> Iterator[StackSession]:
     injection = faults.choose(fault) if fault else None
     config = resolve_or_refuse(checkpoint, asked, strict=strict)
@@ -119,13 +127,16 @@ def open_stack(
         warnings.warn(f"fault {injection.name} will not fire: it needs {lacking}", faults.Inactive, stacklevel=1)
     folder = None if config.load_format == "dummy" else checkpoint.weight_files()[0].parent
     hooks = (injection.in_runner, *hooks) if injection else hooks
+    hooks = (*hooks, auditor.install) if audit else hooks
     with (
         _as_our_errors(),
         closing(Executor(RunnerConfig(folder, checkpoint.config.get_text_config(), config, hooks))) as executor,
     ):
         if injection:
             injection.in_executor(executor)
-        yield StackSession(executor, checkpoint, requested)
+        session = StackSession(executor, checkpoint, requested)
+        session.capabilities = replace(session.capabilities, audits=audit)
+        yield session
 
 
 def resolve_or_refuse(checkpoint: Checkpoint, asked: StackConfig, *, strict: bool) -> StackConfig:

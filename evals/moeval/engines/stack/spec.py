@@ -1,5 +1,6 @@
 """The stack as users name it. torch is imported only when it is opened."""
 
+import copy
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Self
@@ -18,6 +19,7 @@ class Stack(LocalEngine):
     name = "stack"
     schema = StackConfig
     kind = Traits(translate=autodeploy.translate, can_be_opened_up=True, leaves_sampling_to_tasks=True)
+    _audit = False
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(**autodeploy.translate(settings))
@@ -25,9 +27,16 @@ class Stack(LocalEngine):
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         return super().with_defaults(autodeploy.translate(defaults))
 
+    def audited(self) -> Self:
+        twin = copy.copy(self)
+        twin._audit = True
+        return twin
+
     def open(
         self, checkpoint: Checkpoint, *, strict: bool = True, fault: str | None = None
     ) -> AbstractContextManager[Session]:
         from moeval.engines.stack.session import open_stack
 
-        return open_stack(checkpoint, self.config(checkpoint), self.settings, strict=strict, fault=fault)
+        return open_stack(
+            checkpoint, self.config(checkpoint), self.settings, strict=strict, fault=fault, audit=self._audit
+        )

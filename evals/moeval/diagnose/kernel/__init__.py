@@ -1,0 +1,1 @@
+"""`moeval kernel`: sweeps an experts kernel, and shrinks a failure to its pattern."""

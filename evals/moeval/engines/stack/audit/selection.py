@@ -1,0 +1,39 @@
+"""Chooses the tokens of an experts call to audit. The same run always gets the same choice."""
+
+import numpy as np
+
+_SAMPLED = 1 / 512  # of the other tokens
+_TILE = 32  # counts beside its multiples are new in each layer, and other counts once in all
+
+
+class Selection:
+    def __init__(self, layers: int, experts: int, most_tokens: int, seed: int) -> None:
+        self._random = np.random.default_rng(seed)
+        self._counts = np.zeros((layers + 1, most_tokens + 1), bool)  # the last row is for all layers
+        self._sizes: set[int] = set()
+        self._experts = np.zeros((layers, experts), bool)
+        self.novel = 0  # calls that had something new
+
+    def choose(self, layer: int, ids: np.ndarray, real: int) -> np.ndarray:
+        """The first and last row of each expert whose row count is new, those of a new size of call, and a sample.
+
+        Tokens from `real` on are padding.
+        """
+        experts, top_k = self._experts.shape[1], ids.shape[1]
+        counts = np.bincount(ids.ravel().clip(-1, experts) + 1, minlength=experts + 2)[1:-1]
+        counts = counts.clip(max=self._counts.shape[1] - 1)  # a faulty router may repeat an expert
+        where = np.where((counts + 1) % _TILE <= 2, layer, -1)
+        new = np.flatnonzero((counts > 0) & ~(self._counts[where, counts] & self._experts[layer]))
+        chosen = self._random.integers(real, size=self._random.binomial(real, _SAMPLED)).tolist()
+        self.novel += bool(len(new)) or real not in self._sizes
+        for expert in new:
+            pairs = np.flatnonzero(ids == expert)
+            chosen += [pairs[0] // top_k, pairs[-1] // top_k]
+        self._counts[where[new], counts[new]] = self._experts[layer, new] = True
+        if real not in self._sizes:
+            self._sizes.add(real)
+            chosen += [0, real - 1]
+        return np.array(sorted(set(chosen)), np.int64)
+
+    def row_counts(self) -> list[int]:
+        return np.flatnonzero(self._counts.any(0)).tolist()

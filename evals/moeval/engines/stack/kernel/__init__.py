@@ -1,0 +1,1 @@
+"""Runs one experts kernel by itself, for `moeval kernel`."""

@@ -1,0 +1,34 @@
+from types import SimpleNamespace
+
+import pytest
+
+from moeval.formats.audit import Audit, Failure, Tally
+from moeval.formats.causes import Accepted, Cause
+from moeval.verdict.audit import AuditCheck
+from moeval.verdict.check import JudgeContext
+
+SCALED = Cause(kind="routed_scale", text="scaled", size=0.03)
+DEAD = Cause(kind="expert", text="dead")
+
+
+def judged(*causes, audited=10, up_to=None):
+    experts = Tally(audited=audited, wrong=len(causes), failures=[Failure(cause=cause) for cause in causes])
+    audit = Audit(rows=99, row_counts=[1], parts={"experts": experts, "attention": Tally(), "router": Tally()})
+    accepted = [Accepted(cause="routed_scale", up_to=up_to, reason="on purpose")] if up_to else []
+    run = SimpleNamespace(observed={"audit": audit.model_dump(mode="json")})
+    return AuditCheck().judge(JudgeContext(run, None, ["audit"], accepted=accepted))
+
+
+@pytest.mark.parametrize(
+    ("causes", "up_to", "left"),
+    [([], None, []), ([SCALED], 0.04, []), ([SCALED], 0.02, [SCALED]), ([SCALED, DEAD], 0.04, [DEAD])],
+)
+def test_only_an_accepted_scale_is_let_through(causes, up_to, left):
+    judgement = judged(*causes, up_to=up_to)
+    assert (judgement.causes, judgement.stated[0].failed) == (left, bool(left))
+
+
+def test_what_was_not_audited_is_said_and_cannot_pass():
+    [finding] = judged(audited=0).stated
+    assert not finding.could_fail
+    assert "router: not audited" in finding.text
