@@ -1,22 +1,20 @@
 """Granite on llama.cpp's real server. LLAMA_SERVER names the program; MMLU comes from MOEVAL_DATA or the hub."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from moeval import MMLU, AccuracySuite, Generate, Score, Server
+from moeval import MMLU, AccuracySuite, Generate, Score
 from moeval.engines.checkpoint import Checkpoint, Model
 from moeval.report.terminal import render
 from moeval.util.errors import EngineError
+from servers import launch
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-PROGRAM = os.environ.get("LLAMA_SERVER")
-THREADS = os.environ.get("OMP_NUM_THREADS", "-1")
 
-pytestmark = pytest.mark.skipif(not PROGRAM, reason="set LLAMA_SERVER to llama.cpp's llama-server")
+pytestmark = launch.needs_llama
 
 
 @pytest.fixture(scope="module")
@@ -30,11 +28,8 @@ def llama(checkpoint, tmp_path_factory):
     subprocess.run([sys.executable, Path(__file__).with_name("granite_gguf.py"), checkpoint.folder, gguf], check=True)
 
     def server(*extra, context=4096):
-        command = [PROGRAM, "--model", gguf, "--host", "127.0.0.1", "--port", "{port}", "--offline", *extra]
-        command += ["--ctx-size", context, "--threads", THREADS, "--parallel", 1, "--cache-ram", 0]
-        # This build lacks vector instructions, so attention is fastest through BLAS. A long prompt still takes minutes.
-        command += ["--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"]
-        return Server(command=command, concurrency=1, timeout=3600, log=gguf.with_suffix(".log"))
+        settings = {"timeout": 3600, "log": gguf.with_suffix(".log")}  # a long prompt takes minutes
+        return launch.llama(gguf, *extra, slots=1, context=context, cache="f32", **settings)
 
     yield server
     gguf.unlink()
