@@ -35,4 +35,6 @@ class Capabilities:
     lists_generated: bool = False  # it follows `Generate.top`
     restricts_tokens: bool = False  # it follows `Generate.allowed`, or declines it
     audits: bool = False  # it has `audit(last)`
+    has_front_end: bool = False  # it takes the requests of `formats/front_end.py`, or declines them
+    chat_template: str | None = None  # one that it is declared to use in place of the checkpoint's
     flushes_cache: bool = False  # it has `flush_cache()`, which forgets every cached prefix

@@ -3,12 +3,12 @@
 import datetime
 import itertools
 import os
-import re
 from typing import Any
 
 import jinja2
 
 from moeval.formats.requests import Tokens, common_prefix
+from moeval.util.chat_templates import on_day
 from moeval.util.errors import BadInput, first_line
 
 # Some chat templates print today's date, which would change every prompt every night.
@@ -16,11 +16,6 @@ TEMPLATE_DATE = datetime.datetime(2025, 1, 1)
 _ENDING = 96  # characters
 _ANCHOR = 8  # tokens that must come out the same with and without what precedes the ending
 _TOGETHER = 128  # texts; enough for the tokenizer's threads, whose full results take much memory
-_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
-
-
-def _fixed_date(call: re.Match[str]) -> str:
-    return repr(TEMPLATE_DATE.strftime(call[2]))
 
 
 class Encoder:
@@ -39,7 +34,7 @@ class Encoder:
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=not add_generation_prompt,
-                chat_template=_TODAY.sub(_fixed_date, self.tokenizer.get_chat_template()),
+                chat_template=on_day(self.tokenizer.get_chat_template(), TEMPLATE_DATE),
             )
         except jinja2.TemplateError as error:
             without_system = [message for message in messages if message["role"] != "system"]

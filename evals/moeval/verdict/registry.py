@@ -12,6 +12,7 @@ CHECKS = {
     "drift": "moeval.verdict.drift:DriftCheck",
     "consistency": "moeval.verdict.consistency.check:ConsistencyCheck",
     "decoding": "moeval.verdict.decoding.check:DecodingCheck",
+    "chat": "moeval.verdict.chat.check:ChatCheck",
     "audit": "moeval.verdict.audit:AuditCheck",  # last, since it watches what the others send
 }
 

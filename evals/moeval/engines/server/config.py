@@ -23,6 +23,7 @@ class ServerConfig(Precision):
     command: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     model: str | None = None
     tokenizer: str | None = None
+    chat_template: Path | None = None
     concurrency: PositiveInt = 16
     top_logprobs: PositiveInt = 20
     echo: bool | None = None

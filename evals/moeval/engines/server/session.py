@@ -22,7 +22,9 @@ from moeval.formats.precision import Precision
 from moeval.formats.requests import Advance, Generate, Reply, Request, Score, share_forward_passes
 from moeval.formats.run import EngineReport, Phase
 from moeval.util.errors import EngineError
+from moeval.util.files import read_text
 
+_TEMPLATE_BYTES = 2**20
 _SCORE_PROMPTS = ("vllm", "sglang")  # so one of these that does not has lost the ability
 
 
@@ -46,6 +48,8 @@ class ServerSession(BuiltInSession):
             has_sampling_defaults=True,
             lists_generated=client.top_logprobs > 1,
             restricts_tokens=True,
+            has_front_end=True,
+            chat_template=read_text(template, _TEMPLATE_BYTES) if (template := self.config.chat_template) else None,
         )
         self.generation = Generation(client)
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Generator
 
 from moeval.formats.evidence import Reference
 from moeval.formats.requests import Generate, Reply
+from moeval.verdict.answers import LISTED, Answer, Report, answered
 from moeval.verdict.check import AskContext, Check, JudgeContext, Judgement, Needs, NotChecked, Round, Rounds, is_recent
 from moeval.verdict.decoding import greedy
 from moeval.verdict.decoding.endings import Endings
-from moeval.verdict.decoding.parts import LISTED, Answer, Report, answered
 from moeval.verdict.decoding.prompts import short_prompts
 from moeval.verdict.decoding.sampled import TOKENS, Sampled
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from moeval.formats.requests import Sampling
 from moeval.formats.top_k import UNIDENTIFIED
+from moeval.verdict.answers import Answer
 from moeval.verdict.decoding.draws import Rule
-from moeval.verdict.decoding.parts import Answer
 
 Firsts = Mapping[str, Mapping[int, float]]  # by prompt, the list for its first token under greedy decoding
 _MASKED = -1000.0  # servers give a token that was filtered out a value far below this

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moeval.verdict.decoding.parts import LISTED, Position
+from moeval.verdict.answers import LISTED, Position
 
 _TIE = 0.002  # nats
 _MASS_SLACK = 0.02  # around top-p

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from moeval.formats.causes import Cause
 from moeval.formats.requests import Generate
 from moeval.formats.run import UNKNOWN
+from moeval.verdict.answers import SHOWN, Answer, Report
 from moeval.verdict.check import CheckpointFacts, some
-from moeval.verdict.decoding.parts import SHOWN, Answer, Report
 
 _DECOY = "@@@@"
 _PAST_THE_STOP = 12  # tokens for which an engine has room to go on

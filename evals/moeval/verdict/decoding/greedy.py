@@ -7,7 +7,7 @@ from moeval.formats.causes import Cause
 from moeval.formats.requests import Generate, Sampling, Tokens
 from moeval.formats.run import UNKNOWN
 from moeval.formats.top_k import UNIDENTIFIED
-from moeval.verdict.decoding.parts import LISTED, SHOWN, Answer, Position, Report
+from moeval.verdict.answers import LISTED, SHOWN, Answer, Position, Report
 
 TOLERANCE = 0.25  # nats: one step of bfloat16 for a logit below 64
 _CONTEXT_SHOWN = 8

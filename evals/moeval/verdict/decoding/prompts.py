@@ -8,7 +8,7 @@ import numpy as np
 
 from moeval.formats.requests import Tokens
 from moeval.formats.run import UNKNOWN
-from moeval.verdict.decoding.parts import Answer, Position
+from moeval.verdict.answers import Answer, Position
 
 _OPENINGS = (
     "The strangest thing in the old house was",

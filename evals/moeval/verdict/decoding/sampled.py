@@ -10,13 +10,13 @@ from moeval.formats.causes import Cause
 from moeval.formats.requests import Generate, Reply
 from moeval.formats.run import UNKNOWN
 from moeval.formats.top_k import UNIDENTIFIED
+from moeval.verdict.answers import LISTED, Answer, Position, Report, answered
 from moeval.verdict.check import AskContext, Round
 from moeval.verdict.decoding import conditions, prompts
 from moeval.verdict.decoding.conditions import Condition
 from moeval.verdict.decoding.draws import tabulate
 from moeval.verdict.decoding.evidence import Deviation, Weighed, weigh
 from moeval.verdict.decoding.greedy import TOLERANCE, gap_to_best
-from moeval.verdict.decoding.parts import LISTED, Answer, Position, Report, answered
 
 TOKENS = 48  # in an answer
 _REQUESTS, _MOST_ROUNDS = 40, 8  # for a condition

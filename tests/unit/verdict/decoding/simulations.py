@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from moeval.verdict.answers import Position
 from moeval.verdict.decoding.draws import Rule, tabulate
 from moeval.verdict.decoding.evidence import weigh
-from moeval.verdict.decoding.parts import Position
 from unit.verdict.decoding import chain
 
 STATES = chain.WORDS[:64]

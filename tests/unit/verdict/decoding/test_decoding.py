@@ -7,10 +7,10 @@ import pytest
 
 from moeval import Generate, Reply
 from moeval.formats.capabilities import Capabilities
+from moeval.verdict.answers import Answer
 from moeval.verdict.check import NotChecked
 from moeval.verdict.decoding import evidence
 from moeval.verdict.decoding.endings import Endings
-from moeval.verdict.decoding.parts import Answer
 from unit.engines import toy
 from unit.verdict.decoding import simulations
 from unit.verdict.decoding.chain import ABLE, ENDS, WORDS, Chain, facts, judge_chain, judged

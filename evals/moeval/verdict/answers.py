@@ -1,4 +1,4 @@
-"""What the parts of the decoding check read, and what each reports."""
+"""What the checks of generated answers read, and what each of their parts reports."""
 
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple

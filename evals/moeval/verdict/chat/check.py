@@ -1,0 +1,150 @@
+"""The chat check's rounds and rules."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from moeval.formats.causes import Cause
+from moeval.formats.front_end import Built, Streamed
+from moeval.formats.requests import Generate, Reply, Tokens, common_prefix
+from moeval.verdict.answers import LISTED, SHOWN, Answer, Report, answered
+from moeval.verdict.chat.conversations import CONVERSATIONS, NOT_ASCII, renderings
+from moeval.verdict.check import AskContext, Check, JudgeContext, Judgement, Needs, NotChecked, Rounds, some
+
+MOVED = 0.3  # of probability, on one first token: more than rounding moves
+_STREAMED = (f"{NOT_ASCII} " * 3, "naïve, naïve, naïve, naïve,", "Yesterday at the market I bought")
+_STREAMED_TOKENS, _AROUND = 32, 6
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+_CAUSES = {
+    "template_tokens": "the server's tokenizer spells out special tokens as text",
+    "tokenizer": "the server splits the same text into other tokens",
+    "bos": "the server adds a BOS token, or leaves one out",
+    "template": "the server builds another prompt than the checkpoint's template and tokenizer give",
+    "stream": "streamed text is not the decoding of its tokens",
+}
+
+
+class ChatCheck(Check):
+    name = "chat"
+    needs = Needs(reference=False)
+    default = False
+    once_a_case = True
+
+    def ask(self, context: AskContext) -> Rounds:
+        able, tokenizer = context.capabilities, context.checkpoint.tokenizer
+        if not able.has_front_end:
+            raise NotChecked("only a server has a chat template and tokenizer of its own")
+        right = {label: renderings(each, tokenizer, able.chat_template) for label, each in CONVERSATIONS.items()}
+        asked = [(label, replace(CONVERSATIONS[label], prompt=tokens[0])) for label, tokens in right.items() if tokens]
+        answers = yield from answered(asked)
+        built = {label: reply for label, _, reply in answers if isinstance(reply, Built)}
+        refused = {label: reply.declined for label, _, reply in answers if reply.declined}
+        if not any(CONVERSATIONS[label].messages for label in built):
+            why = refused.get("one message")
+            raise NotChecked(f"the server takes no chat: {why}" if why else "the checkpoint has no chat template")
+        unseen = [
+            label for label, reply in built.items() if not reply.prompt and reply.likeliest and not right[label][1:]
+        ]
+        by_ids = yield from answered(
+            (label, Generate(right[label][0], 1, top=LISTED)) for label in unseen if able.lists_generated
+        )
+        streams = yield from answered(
+            (f"stream {at}", Streamed(tuple(tokenizer.encode(text)), _STREAMED_TOKENS))
+            for at, text in enumerate(_STREAMED)
+        )
+        notes = [f"{label} was not checked: {why}" for label, why in refused.items()]
+        if lacking := [label for label, tokens in right.items() if not tokens]:
+            notes.append(f"the template refuses, and so leaves unchecked: {some(lacking)}")
+        reports = [_prompts(built, right, by_ids, tokenizer), _streams(streams, tokenizer), Report(notes=notes)]
+        return Report.joined(reports).model_dump(mode="json")
+
+    def judge(self, context: JudgeContext) -> Judgement:
+        report = Report.model_validate(context.run.observed[self.name])
+        return Judgement(report.findings, notes=report.notes, causes=report.causes)
+
+
+def _prompts(
+    built: Mapping[str, Built], right: Mapping[str, Sequence[Tokens]], by_ids: Sequence[Answer], tokenizer: Any
+) -> Report:
+    wrong: dict[str, tuple[str, str]] = {}
+    for label, reply in built.items():
+        if reply.prompt and reply.prompt not in right[label]:
+            wrong[label] = _first_difference(right[label][0], reply.prompt, tokenizer)
+        elif not reply.prompt and reply.count not in map(len, right[label]):
+            wrong[label] = "template", f"the server counts {reply.count} tokens, and there are {len(right[label][0])}"
+    moved = {label: _moved(built[label], reply, tokenizer) for label, _, reply in by_ids if label not in wrong}
+    if len(far := [label for label in moved if moved[label] > MOVED]) > 1:  # one may be a router's near tie
+        how = "the count is right, but a first token's probability is {:.2f} from that after the right tokens"
+        wrong |= {label: ("template", how.format(moved[label])) for label in far}
+    shown = sum(bool(reply.prompt) for reply in built.values())
+    text = f"{len(built) - len(wrong)} of {len(built)} prompts are built as the checkpoint builds them"
+    if shown < len(built):
+        text += f"; {len(built) - shown} by their counts{' and log-probabilities' * bool(by_ids)} alone"
+    labels = defaultdict(list)
+    for label, (kind, _) in wrong.items():
+        labels[kind].append(label)
+    causes = [Cause(kind=kind, text=f"{_CAUSES[kind]}: {some(each)}") for kind, each in labels.items()]
+    details = [f"{label}: {how}" for label, (_, how) in wrong.items()]
+    return Report.of("chat", text, causes, details[:SHOWN], could_fail=True)
+
+
+def _first_difference(right: Tokens, built: Tokens, tokenizer: Any) -> tuple[str, str]:
+    def spelt(tokens: Iterable[int]) -> list[str]:
+        return [tokenizer.decode([token]) if 0 <= token < len(tokenizer) else f"<{token}>" for token in tokens]
+
+    at, bos = min(len(common_prefix(right, built)), len(right)), (tokenizer.bos_token_id,)
+    # A server that spells BOS out may also add it.
+    known = [token for token in built if 0 <= token < len(tokenizer)]
+    same_text = tokenizer.decode(list(right)) in map(tokenizer.decode, (known, known[built[:1] == bos :]))
+    if built == bos + right or right == bos + built:
+        kind = "bos"
+    elif same_text:
+        special = tokenizer.added_tokens_decoder.keys()
+        kind = "template_tokens" if special & set(right) - set(built) else "tokenizer"
+    else:
+        kind = "template"
+    before, ours, theirs = "".join(spelt(right[:at][-_AROUND:])), right[at:][:_AROUND], built[at:][:_AROUND]
+    return kind, f"at token {at}, after {before!r}, the server has {spelt(theirs)} for {spelt(ours)}"
+
+
+def _moved(built: Built, by_ids: Reply, tokenizer: Any) -> float:
+    """The most that a token which either side lists has surely moved. Servers spell only plain words alike."""
+    if not (by_ids.top and by_ids.top[0]):
+        return 0.0
+    named = [(tokenizer.decode([token]), value) for token, value in by_ids.top[0].items() if token >= 0]
+    sides = []
+    for pairs in (list(built.likeliest.items()), named):
+        chances = defaultdict[str, float](float)
+        for text, value in pairs:
+            word = text.strip().lstrip("▁Ġ")
+            chances[word if word.isascii() and word.isalnum() else ""] += math.exp(value)
+        sides.append((chances, 1 - sum(chances.values())))
+    return max(
+        (chance - other.get(word, 0) - unlisted)
+        for (own, _), (other, unlisted) in (sides, sides[::-1])
+        for word, chance in [*own.items(), ("", 0.0)]
+    )
+
+
+def _streams(streams: Sequence[Answer], tokenizer: Any) -> Report:
+    if not (named := [answer for answer in streams if answer.reply.tokens]):
+        why = streams[0].reply.declined or "the server does not name the tokens that it streams"
+        return Report(notes=[f"streaming was not checked: {why}"])
+    details = []
+    for label, _, reply in named:
+        # A server may leave out special tokens, and decoders differ on a leading space and on bytes that spell nothing.
+        tokens, text = list(reply.tokens), reply.text or ""
+        whole = [tokens, tokens[:-1]] if tokens[-1] in tokenizer.added_tokens_decoder else [tokens]
+        right = [
+            tokenizer.decode(each, skip_special_tokens=skip, clean_up_tokenization_spaces=False)
+            for each in whole
+            for skip in (False, True)
+        ]
+        ignored = _BROKEN if _BROKEN in right[0] else ""
+        if text.replace(ignored, "").lstrip(" ") not in [each.replace(ignored, "").lstrip(" ") for each in right]:
+            details.append(f"{label}: the text is {text!r}, and its tokens spell {right[0]!r}")
+    text = f"{len(named) - len(details)} of {len(named)} streamed answers are the decoding of their tokens"
+    causes = [Cause(kind="stream", text=_CAUSES["stream"])] * bool(details)
+    return Report.of("stream", text, causes, details, could_fail=True)
