@@ -46,7 +46,7 @@ def survivors_frozen():
 
 @pytest.fixture
 def few_probes(monkeypatch):
-    """Leaves a row a quarter of its probes, for a test that is not about how small a fault they show."""
+    """Leaves a row a quarter of its task's probes and no others, for a test that is not about small faults."""
     read = references._read_evidence
 
     def thinned(*where):
@@ -55,6 +55,7 @@ def few_probes(monkeypatch):
         return evidence.model_copy(update={"drift": drift})
 
     monkeypatch.setattr(references, "_read_evidence", thinned)
+    monkeypatch.setattr(references, "_read_calibrated", lambda *_: None)
 
 
 def pytest_unconfigure():

@@ -28,7 +28,8 @@ def test_from_a_wheel_the_demo_runs_offline_and_the_suite_that_init_writes_passe
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
     evidence = {path.name for path in packages.glob("moeval/canary/references/evidence/*")}
-    assert evidence == {*canary.TASKS, *canary.chat.TASKS}
+    assert evidence == {*canary.TASKS, *canary.chat.TASKS, "checkpoints"}
+    assert not list(packages.glob("moeval/canary/references/evidence/*/ibm*"))
 
     environment |= {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     assert run(home / "bin/python", "-c", "import moeval; print(moeval.__file__)").startswith(str(packages))

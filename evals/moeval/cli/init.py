@@ -20,7 +20,7 @@ _WORKFLOW = Path(".github/workflows/moeval-nightly.yml")
 def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="The repository's root.")] = Path()) -> None:
     """Write a working suite: a test class for the bundled canary, its references, and a nightly job."""
     sources = {_TEST: _STARTER / "test_moe_accuracy.py.txt", _WORKFLOW: _STARTER / "nightly.yml"}
-    for pattern in ("*.yaml", "evidence/canary_*/*"):
+    for pattern in ("*.yaml", "evidence/*/canary*"):
         sources |= {DEFAULT_REFERENCES / f.relative_to(canary.REFERENCES): f for f in canary.REFERENCES.glob(pattern)}
     contents = {folder / target: source.read_bytes() for target, source in sources.items()}
     for target, content in contents.items():

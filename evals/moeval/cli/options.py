@@ -18,7 +18,7 @@ from moeval.formats.task import Task, spelt_as_built_in
 from moeval.gate.case import DEFAULT_REFERENCES, Case, data_from_environment, no_reference_from_environment
 from moeval.util import importing, settings
 from moeval.util.errors import BadInput, EngineError, first_line, suggestion
-from moeval.verdict import registry, selection
+from moeval.verdict import accepting, registry, selection
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Quick = Annotated[bool, Option("--quick", help="Run the default checks that need no task items.")]
@@ -47,6 +47,9 @@ def build_case(
     no_reference: Annotated[bool, Option("--no-reference", help="Only measure a task that has no reference.")] = False,
     extra_acc_spec: Annotated[str | None, Option(help="Selects rows with this extra_acc_spec.")] = None,
     fault: Annotated[str | None, Option(metavar="NAME[=STRENGTH]", help="Inject a fault into the stack.")] = None,
+    accept: Annotated[
+        list[str] | None, Option(metavar="CAUSE=BOUND:REASON", help="A way in which the engine differs on purpose.")
+    ] = None,
 ) -> Case:
     if url is not None and engine.lower() != Server.name:
         raise BadInput("--url goes with --engine server")
@@ -59,6 +62,7 @@ def build_case(
         no_reference=no_reference or no_reference_from_environment(),
         extra_acc_spec=extra_acc_spec,
         fault=fault,
+        accept=tuple(map(accepting.from_option, accept or ())),
     )
     layers = [settings.from_file(config) if config else {}, settings.from_assignments(assignments or [])]
     if misplaced := [key for key in _SELECTING if any(key in layer for layer in layers)]:

@@ -20,7 +20,7 @@ from moeval.verdict.drift import coverage_text
 if TYPE_CHECKING:
     from moeval.refresh.replacing import Options, Refreshed
 
-_WITH_TESTS = {"tests", "unused", "reason", "probes", "probes_only", "dry_run", "references", "data"}
+_WITH_TESTS = {"tests", "unused", "reason", "probes", "probes_only", "longest_probe", "dry_run", "references", "data"}
 _WITH_FROM = {"results", "reason", "noise_floor", "dry_run", "references"}
 
 
@@ -55,6 +55,9 @@ def refresh(
     probes_only: Annotated[
         bool, Option("--probes-only", help="Run no items. --engine gives only the probes' tokens.")
     ] = False,
+    longest_probe: Annotated[
+        int | None, Option(min=0, metavar="TOKENS", help="Default: as before, or 8192 if the model holds so many.")
+    ] = None,
     noise_floor: Annotated[
         float | None,
         Option(
@@ -70,7 +73,7 @@ def refresh(
 
     if (case is not None) + (tests is not None or unused) + (results is not None) != 1:
         raise BadInput("refresh takes one of MODEL, --tests PYTEST_ARGS, --from RUN_DIR and --unused")
-    options = Options(reason, probes, noise_floor, dry_run, probes_only)
+    options = Options(reason, probes, noise_floor, dry_run, probes_only, longest_probe)
     if case is not None:
         from moeval.refresh import recording
 
@@ -167,6 +170,8 @@ def _lines(row: "Refreshed") -> Iterator[str]:
 
 
 def _probe_lines(row: "Refreshed") -> Iterator[str]:
+    from moeval.verdict.below_noise.judging import summary
+
     if (drift := row.new.drift) is None:
         yield "  no drift probes: they need 32 items and a noise floor; refresh with transformers to record them"
         return
@@ -179,3 +184,7 @@ def _probe_lines(row: "Refreshed") -> Iterator[str]:
         yield f"  they {coverage_text(drift.coverage)}"
     if drift.quantised:
         yield f"  quantising moves them by {drift.quantised.cost:.4f} nats, which is no part of that floor"
+    if row.calibrated:
+        yield f"  {summary(row.calibrated.probes)}"
+    elif row.old and row.old.calibrated:
+        yield "  the row no longer has the checkpoint's probes; --probes-only would add them again"

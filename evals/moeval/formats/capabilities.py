@@ -34,6 +34,7 @@ class Capabilities:
     has_sampling_defaults: bool = False  # and `Sampling.unset`
     lists_generated: bool = False  # it follows `Generate.top`
     restricts_tokens: bool = False  # it follows `Generate.allowed`, or declines it
+    prefills_each_token: bool = False  # that it scores, which long probes cannot afford
     audits: bool = False  # it has `audit(last)`
     has_front_end: bool = False  # it takes the requests of `formats/front_end.py`, or declines them
     chat_template: str | None = None  # one that it is declared to use in place of the checkpoint's

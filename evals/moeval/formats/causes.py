@@ -1,8 +1,9 @@
 """Why a check failed, and the causes that a user accepts."""
 
+from collections.abc import Mapping
 from typing import Annotated
 
-from pydantic import Field, PositiveFloat, StringConstraints
+from pydantic import BeforeValidator, Field, PositiveFloat, StringConstraints
 
 from moeval.util.schema import Frozen
 
@@ -24,3 +25,9 @@ class Accepted(Frozen):
     cause: Annotated[str, Field(min_length=1)]  # a `Cause.kind`
     up_to: PositiveFloat
     reason: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+# One may be written without the list around it.
+Acceptances = Annotated[
+    tuple[Accepted, ...], BeforeValidator(lambda given: [given] if isinstance(given, Mapping) else given)
+]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
-from typing import Annotated, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, TypeVar
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
@@ -17,8 +17,12 @@ from moeval.formats.run import EngineReport, Item, ItemScore, Provenance
 from moeval.formats.top_k import COMPARED
 from moeval.util.schema import Frozen, Versioned, stored_as
 
+if TYPE_CHECKING:
+    from moeval.formats.checkpoint_probes import Calibrated
+
 DIGEST_LENGTH = 8
 GOLD_LENGTH = 3  # an edit to one answer in 4,096 goes unseen, and one item moves no verdict far
+Floor = TypeVar("Floor", "NoiseFloor", "Probe")
 Digest = Annotated[str, Field(min_length=DIGEST_LENGTH)]  # an empty one would match every prompt
 
 
@@ -48,6 +52,11 @@ class NoiseFloor(Frozen):
     floor_logprob: Annotated[NonNegativeFloat, stored_as("healthy")]
     floor_log_odds: Annotated[NonNegativeFloat | None, stored_as("healthy_odds")] = None
     floor_top_k: Annotated[NonNegativeFloat | None, stored_as("healthy_top")] = None
+
+
+def _widened(floor: Floor, factor: float) -> Floor:
+    own = {name: getattr(floor, name) for name in NoiseFloor.model_fields}
+    return floor.model_copy(update={name: value * factor for name, value in own.items() if value is not None})
 
 
 class Probe(Frozen):
@@ -112,6 +121,15 @@ class Probes(Frozen):
     coverage: Coverage | None
     probes: Annotated[list[Probe], Field(min_length=2)]
 
+    def widened(self, factor: float) -> "Probes":
+        """With every noise floor that many times as high."""
+        probes = []
+        for probe in self.probes:
+            others = {"float32_floor": probe.float32_floor, "other_recipe": probe.other_recipe}
+            others = {name: floor and _widened(floor, factor) for name, floor in others.items()}
+            probes.append(_widened(probe, factor).model_copy(update=others))
+        return self.model_copy(update={"probes": probes, "floor_p99": self.floor_p99 * factor})
+
     @property
     def mean_float32_floor(self) -> float | None:
         floors = [probe.float32_floor.floor_logprob for probe in self.probes if probe.float32_floor]
@@ -165,6 +183,7 @@ class Reference:
     evidence: Evidence | None = None
     answers: dict[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    calibrated: "Calibrated | None" = None  # the checkpoint's own probes
 
     @property
     def items(self) -> dict[str, Stored]:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
+from moeval.formats.causes import Acceptances
 from moeval.formats.precision import Algorithm, Dtype, Precision
 from moeval.formats.task import TaskProtocol
 from moeval.util.errors import BadInput
@@ -19,7 +20,7 @@ _TYPO_LIKENESS = 0.8
 class Origin(Versioned):
     """Where a row's number came from, and under which protocol it holds."""
 
-    format: Literal[1]
+    format: Literal[1, 2]  # 2 adds the checkpoint's probes
     source: Source
     protocol: TaskProtocol
     citation: str | None = None
@@ -27,7 +28,10 @@ class Origin(Versioned):
     reason: str | None = None
     evidence: str | None = None
     sha256: str | None = None
+    probes: str | None = None
+    calibration: str | None = None
     drift_multiple: Annotated[float, Field(gt=1)] = 1.5
+    accept: Acceptances = ()
 
     @model_validator(mode="after")
     def _accounted_for(self) -> "Origin":
@@ -35,6 +39,8 @@ class Origin(Versioned):
             raise ValueError("a published number needs a citation")
         if self.source != "published" and not (self.evidence and self.sha256):
             raise ValueError("a recorded row needs its evidence and sha256")
+        if bool(self.probes) != bool(self.calibration):
+            raise ValueError("`probes` and `calibration` go together")
         return self
 
 

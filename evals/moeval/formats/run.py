@@ -67,6 +67,9 @@ class TaskRun(Frozen):
     chance: float = 0.0
     items: list[Item]
     token_logprobs: Annotated[list[TokenLogprobs], stored_as("readings")] = []
+    checkpoint_logprobs: list[TokenLogprobs] = []  # of the probes that all tasks share
+    checkpoint_probes: str | None = None  # their digest
+    long_skipped: str | None = None  # why some of the long ones were not asked
     observed: dict[str, JsonValue] = {}  # by check, for those without a field here
     not_checked: dict[str, str] = {}  # by check, why it did not run
     quantiser: str | None = None  # how the engine rounded the weights as it loaded them, if it says

@@ -9,11 +9,12 @@ from typing import Self
 from moeval.engines.checkpoint import Model
 from moeval.engines.protocol import Engine, traits_of
 from moeval.engines.stack import autodeploy
+from moeval.formats.causes import Accepted
 from moeval.formats.task import SAMPLING_SETTINGS, TASK_SETTINGS, Task
 from moeval.util.errors import BadInput, BadSetting, suggestion
 from moeval.util.schema import parse
 from moeval.util.settings import FileSettings, Settings, flatten, merge
-from moeval.verdict import selection
+from moeval.verdict import accepting, selection
 
 DEFAULT_REFERENCES = Path("references")
 
@@ -31,6 +32,7 @@ class Case:
     fault: str | None = None
     fail_fast: bool = False
     shell: str = ""  # what a printed command starts with, to have the folder and variables that a test set
+    accept: tuple[Accepted, ...] = ()
 
     def __post_init__(self) -> None:
         names = [task.name for task in self.tasks]
@@ -39,6 +41,7 @@ class Case:
         if twice := [name for name in names if names.count(name) > 1]:
             raise BadInput(f"task {twice[0]!r} was given twice")
         selection.validate(self.checks)
+        accepting.validate(self.accept, "accept")
 
     @property
     def quick(self) -> bool:

@@ -16,7 +16,7 @@ from moeval.gate.planning import TaskPlan, build_questions, choose_items, key_of
 from moeval.store.references import Store
 from moeval.util.errors import BadInput
 from moeval.util.progress import Progress, silent
-from moeval.verdict import selection
+from moeval.verdict import accepting, selection
 from moeval.verdict.comparable import incomparable
 from moeval.verdict.judge import judge
 
@@ -37,6 +37,8 @@ def check(case: Case, progress: Progress = silent, keep: Callable[[Run], object]
     store = Store(case.references)
     case, keys, notes = choose_keys(case, checkpoint, {task.name: key_of(case, checkpoint, task) for task in tasks})
     references = {name: store.find(key) for name, key in keys.items()}
+    for reference in filter(None, references.values()):
+        accepting.validate(accepting.of_row(reference), reference.location)
     missing = {name: notes[name] + _other_protocol(store, keys[name]) for name in keys if references[name] is None}
     # Whatever can be refused is refused before the model loads, since that is where the time goes.
     if refused := _without_reference(case, checkpoint, missing):
@@ -68,6 +70,7 @@ def _judge(case: Case, checkpoint: Checkpoint, work: TaskPlan, run: TaskRun) -> 
         tasks_in_case=len(case.tasks),
         by_item=work.task.task.items is not None,
         decode=checkpoint.tokenizer.decode,
+        accept=case.accept,
     )
     for name in selection.held_back(case.checks, work.reference):
         if name not in work.earlier:

@@ -39,6 +39,7 @@ def command(verb: str, case: Case, *extra: str) -> str:
         "--checks": ",".join(case.checks) if judges and case.checks != (selection.DEFAULT,) else None,
     }
     words += [word for option, value in options.items() if value for word in (option, str(value))]
+    words += [word for each in case.accept for word in ("--accept", f"{each.cause}={each.up_to}:{each.reason}")]
     words += ["--no-reference"] * (judges and case.no_reference) + ["--fail-fast"] * (judges and case.fail_fast)
     words += [word for text in _assignments(flatten(case.engine.settings) | for_tasks) for word in ("--set", text)]
     return " ".join(map(shell.quote, [*words, *extra]))

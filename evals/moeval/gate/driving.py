@@ -18,7 +18,7 @@ from moeval.gate.asking import ask, generated_tokens
 from moeval.gate.case import Case
 from moeval.gate.planning import TaskPlan
 from moeval.tasks.scoring import chance, refuse_lost_marker, score_item
-from moeval.util.errors import BadInput, EngineError
+from moeval.util.errors import BadInput, EngineError, Refused
 from moeval.util.progress import Progress
 from moeval.verdict import selection
 from moeval.verdict.check import AskContext, Check, NotChecked, Round, Rounds
@@ -45,7 +45,9 @@ def measure(
         engine = engine.audited()  # its hooks must be there when graphs are captured
     with engine.open(checkpoint, strict=strict, fault=case.fault) as session:
         started = time.perf_counter()
-        tasks = _drive(session, [_TaskDriver(case, checkpoint, session, plan, progress) for plan in plans], failed)
+        memo: dict[Any, Any] = {}
+        drivers = [_TaskDriver(case, checkpoint, session, plan, progress, memo) for plan in plans]
+        tasks = _drive(session, drivers, failed)
         seconds, report = time.perf_counter() - started, session.report()
         weights = "random" if traits.random_weights else weights_of(session, report, checkpoint)
     return Run(
@@ -78,7 +80,13 @@ def _drive(session: Session, drivers: Sequence["_TaskDriver"], failed: Failed | 
 
 class _TaskDriver:
     def __init__(
-        self, case: Case, checkpoint: Checkpoint, session: Session, plan: TaskPlan, progress: Progress
+        self,
+        case: Case,
+        checkpoint: Checkpoint,
+        session: Session,
+        plan: TaskPlan,
+        progress: Progress,
+        memo: dict[Any, Any],
     ) -> None:
         self.case, self.session, self.plan, self.progress = case, session, plan, progress
         self.tokens, capabilities = 0, capabilities_of(session)
@@ -108,6 +116,7 @@ class _TaskDriver:
             checkpoint=checkpoint,
             answers=self._answers,
             audit=getattr(session, "audit", None) if capabilities.audits else None,
+            memo=memo,
         )
 
     def start(self, check: Check) -> None:
@@ -162,7 +171,8 @@ class _TaskDriver:
         """Runs the check's rounds until one is among the items, or it is done."""
         while True:
             try:
-                round_ = self._rounds[check].send(replies)
+                rounds = self._rounds[check]
+                round_ = rounds.throw(replies) if isinstance(replies, Refused) else rounds.send(replies)
             except StopIteration as done:
                 self._kept = _merged(self._kept, check, done.value)
                 return None
@@ -173,7 +183,12 @@ class _TaskDriver:
                 return None
             if round_.among_items:
                 return round_
-            replies = self._ask(round_.requests, f"{self.plan.task.name}: {check.name}", round_.conditions)
+            try:
+                replies = self._ask(round_.requests, f"{self.plan.task.name}: {check.name}", round_.conditions)
+            except Refused as refusal:
+                if not round_.refusable:
+                    raise
+                replies = refusal
 
     def _ask(self, labelled: Sequence[tuple[str, Request]], stage: str, under: Conditions | None = None) -> list[Reply]:
         session = Conditioned(self.session, under) if under else self.session

@@ -19,9 +19,9 @@ from moeval.util.errors import EngineError
 from moeval.util.progress import Progress
 from moeval.verdict.distances import log_odds, top_changes
 
-_EXACT = {"dtype": "float32", "experts_implementation": "eager", "attn_implementation": "auto"}
+EXACT = {"dtype": "float32", "experts_implementation": "eager", "attn_implementation": "auto"}
 # Two implementations that share no kernel for the experts or, where the model has two, for attention.
-_HEALTHY = (
+HEALTHY = (
     {"experts_implementation": "eager", "attn_implementation": "eager"},
     {"experts_implementation": "grouped_mm", "attn_implementation": "auto"},
 )
@@ -65,10 +65,10 @@ def record(
 
     on_load = bool(config.quant_algo) and checkpoint.quant_algo is None
     weights = Rounding("experts" if on_load else None, config.dtype)
-    exact = score("float32 reference", _EXACT, weights)
+    exact = score("float32 reference", EXACT, weights)
     _refuse_unlikely(continued, exact.replies)
     as_declared = replace(weights, activations=bool(config.quant_algo))
-    healthy = [score(f"noise floor {n} of 2", changes, as_declared) for n, changes in enumerate(_HEALTHY, 1)]
+    healthy = [score(f"noise floor {n} of 2", changes, as_declared) for n, changes in enumerate(HEALTHY, 1)]
     usual = _floor(exact.replies, [run.replies for run in healthy])
     columns: dict[str, list[NoiseFloor]] = {}
     if config.dtype != "float32":
@@ -77,7 +77,7 @@ def record(
     quantised = None
     if on_load:
         other = _floor(exact.replies, [score("another quantiser", {}, replace(as_declared, weights="other")).replies])
-        base = _floor(exact.replies, [score("16-bit weights", _EXACT, Rounding()).replies])
+        base = _floor(exact.replies, [score("16-bit weights", EXACT, Rounding()).replies])
         cost = round(float(np.mean([floor.floor_logprob for floor in base.by_probe])), 7)
         quantised = Quantised(recipe=BLOCK_FP8_OF_EXPERTS, cost=cost, other_recipe_p99=other.p99)
         columns["other_recipe"] = other.by_probe

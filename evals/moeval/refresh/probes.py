@@ -64,19 +64,34 @@ def generate(
     limit = checkpoint.config.get_text_config().max_position_embeddings
     if max(len(_prompt(question)) for question in chosen) + TOKENS > limit:
         raise BadInput(f"a probe needs {TOKENS} tokens after its prompt, and the model holds {limit}")
-    if traits_of(engine).is_reference and not loading.fits(checkpoint, config):
-        warnings.warn(
-            f"the model does not fit on the device, so it is read once for each of a probe's {TOKENS} tokens; "
-            "--probes-only with the --engine of a running server is much faster",
-            stacklevel=1,
-        )
-        with open_streamed(checkpoint, config, Rounding()) as streamed:
-            traces = tracing.trace_streamed(streamed, list(map(_prompt, chosen)), TOKENS, stage, progress)
-        return [Continued(question, tuple(trace.tokens)) for question, trace in zip(chosen, traces, strict=True)]
+    if must_stream(checkpoint, engine, config):
+        tokens = by_streaming(checkpoint, config, list(map(_prompt, chosen)), TOKENS, stage, progress)
+        return list(map(Continued, chosen, tokens))
     with engine.open(checkpoint, strict=True) as session:
         if traits_of(engine).is_reference:
             return _for_coverage(session, chosen, spares, stage, progress)
         return continue_on(session, chosen, stage, progress)[0]
+
+
+def must_stream(checkpoint: Checkpoint, engine: Engine, config: TransformersConfig) -> bool:
+    return traits_of(engine).is_reference and not loading.fits(checkpoint, config)
+
+
+def by_streaming(
+    checkpoint: Checkpoint,
+    config: TransformersConfig,
+    prompts: Sequence[Tokens],
+    count: int,
+    stage: str,
+    progress: Progress,
+) -> list[Tokens]:
+    warnings.warn(
+        f"the model does not fit on the device, so it is read once for each of a probe's {count} tokens; "
+        "--probes-only with the --engine of a running server is much faster",
+        stacklevel=1,
+    )
+    with open_streamed(checkpoint, config, Rounding()) as streamed:
+        return [tuple(trace.tokens) for trace in tracing.trace_streamed(streamed, prompts, count, stage, progress)]
 
 
 def continue_on(

@@ -18,6 +18,7 @@ from moeval.gate.driving import measure
 from moeval.gate.lookup import choose_keys
 from moeval.gate.planning import TaskPlan, build_questions, choose_items, key_of, load
 from moeval.refresh import calibration, probes, replacing, self_recorded
+from moeval.refresh.checkpoint import sharing
 from moeval.refresh.probes import Continued
 from moeval.refresh.replacing import Options, Recording, Refreshed
 from moeval.store.references import Store
@@ -34,6 +35,8 @@ def refresh(case: Case, options: Options, progress: Progress = silent) -> list[R
         raise BadInput("random weights (load_format: dummy) can never become a reference")
     if options.noise_floor is not None and (options.probes_only or traits_of(case.engine).is_reference):
         raise BadInput("--noise-floor is for other engines' own probes: with transformers it is measured")
+    if options.longest_probe is not None and not (options.probes_only or traits_of(case.engine).is_reference):
+        raise BadInput("long probes are scored by transformers; add --probes-only to --longest-probe")
     checkpoint, tasks = load(case)
     return [refresh_task(case, checkpoint, task, options, progress) for task in tasks]
 
@@ -57,7 +60,9 @@ def refresh_task(
     if too_large or options.probes_only:
         recording = _probes_alone(case, checkpoint, task, key, own, _count(own, options), progress)
         row = replacing.review(key, recording, own, options)
-        return row if row.objection or options.dry_run else replacing.write(store, row, options)
+        if row.objection or options.dry_run:
+            return row
+        return replacing.write(store, _with_checkpoint_probes(case, checkpoint, row, options, progress), options)
 
     # Another engine answers to the row that has judged it so far, which may be under an older key.
     in_use = key if by_reference else choose_keys(case, checkpoint, {task.name: key}).keys[task.name]
@@ -67,7 +72,20 @@ def refresh_task(
     if row.objection or options.dry_run:
         return row
     drift = _new_probes(case, checkpoint, task, row, options, progress)
-    return replacing.write(store, replace(row, new=replace(recording, drift=drift)), options)
+    row = replace(row, new=replace(recording, drift=drift))
+    if by_reference and drift:
+        row = _with_checkpoint_probes(case, checkpoint, row, options, progress)
+    return replacing.write(store, row, options)
+
+
+def _with_checkpoint_probes(
+    case: Case, checkpoint: Checkpoint, row: Refreshed, options: Options, progress: Progress
+) -> Refreshed:
+    store, config = Store(case.references), _reference_config(case, checkpoint, row.key)
+    calibrated = sharing.found_or_recorded(
+        store, row.key, row.old, checkpoint, case.engine, config, options.longest_probe, progress
+    )
+    return replace(row, new=replace(row.new, calibrated=calibrated))
 
 
 def _with_items(
@@ -81,7 +99,8 @@ def _with_items(
     """It has no probes of its own yet, since they are not worth recording if the review objects."""
     prompts = {probe.id: question for probe, question in _old_probes(task, old, progress)}
     checks, by_reference = [DriftCheck()] if prompts else [], traits_of(case.engine).is_reference
-    work = TaskPlan(task, build_questions(task, items, progress), old, checks, prompts, reviewing=True)
+    against = replace(old, calibrated=None) if old and by_reference else old  # it would only meet its own figures
+    work = TaskPlan(task, build_questions(task, items, progress), against, checks, prompts, reviewing=True)
     run = _median_run(case, checkpoint, work, progress)
     # The reference model needs no old probes to vouch for it. Another engine that cannot be asked them needs a reason.
     reviewed = old.probes_digest if old and (prompts or by_reference) else None

@@ -7,10 +7,12 @@ from typing import Any
 
 from filelock import FileLock
 
+from moeval.formats.checkpoint_probes import Calibrated
 from moeval.formats.evidence import Evidence, Probes, Reference, to_columns
 from moeval.formats.result import Outcome, TaskResult
 from moeval.formats.row import Row, RowKey, Source
 from moeval.formats.run import UNKNOWN, UNSEEN_WEIGHTS, EngineReport, Provenance, TaskRun, TokenLogprobs
+from moeval.store import checkpoint_files
 from moeval.store.references import Store
 from moeval.util.errors import BadInput, EngineError
 from moeval.verdict.comparable import incomparable, other_golds
@@ -26,6 +28,7 @@ class Options:
     noise_floor: float | None = None
     dry_run: bool = False
     probes_only: bool = False
+    longest_probe: int | None = None
 
     def __post_init__(self) -> None:
         if self.noise_floor is not None and not self.noise_floor <= LARGEST_NOISE_FLOOR:
@@ -43,6 +46,7 @@ class Recording:
     drift: Probes | None = None
     source: Source = "transformers"
     taken_from: str | None = None  # the node id of the case, if a night's run was accepted
+    calibrated: Calibrated | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,14 @@ class Refreshed:
         apart = old and old.row.moeval and (not old.items or old.row.moeval.source == "self-recorded")
         passed = self.against_old.drift and not any(finding.failed for finding in self.against_old.drift)
         return bool(old and old.drift and old.drift.coverage and apart and passed)
+
+    @property
+    def calibrated(self) -> Calibrated | None:
+        """The checkpoint's probes stay with another engine's row, unless that engine was seen to depart from them."""
+        if self.new.calibrated or not (self.old and self.replaces == self.old.row):
+            return self.new.calibrated
+        departs = any(finding.failed for finding in (*self.against_old.drift, *self.against_old.stated))
+        return None if departs or _other_weights(self.new, self.old) else self.old.calibrated
 
 
 def old_row(store: Store, key: RowKey) -> Reference | None:
@@ -124,7 +136,7 @@ def _as_scored_on(old: Reference | None, new: Recording) -> TaskRun:
         TokenLogprobs(id=p.id, phase="prefill", logprobs=p.logprobs, chosen=[UNKNOWN] * len(p.tokens), top=p.top)
         for p in same
     ]
-    return new.measured.model_copy(update={"token_logprobs": token_logprobs})
+    return new.measured.model_copy(update={"token_logprobs": token_logprobs, "checkpoint_logprobs": []})
 
 
 def _judge(measured: TaskRun, old: Reference | None) -> TaskResult:
@@ -149,11 +161,12 @@ def _record(store: Store, row: Refreshed, reason: str | None) -> Path:
         for abandoned in store.folder.glob(f"{place}.*.{'[0-9a-f]' * 32}.tmp"):
             abandoned.unlink()
     folder = store.folder / "evidence" / row.key.task
-    before = set(folder.glob("*"))
+    shared = store.folder / checkpoint_files.FOLDER
+    before = {*folder.glob("*"), *shared.glob("*")}
     try:
-        return store.record(row.key, *_contents(row, reason))
+        return store.record(row.key, *_contents(row, reason), row.calibrated)
     except BadInput:  # the row was not written
-        for orphan in set(folder.glob("*")) - before:
+        for orphan in {*folder.glob("*"), *shared.glob("*")} - before:
             orphan.unlink()
         raise
 

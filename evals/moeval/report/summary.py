@@ -68,4 +68,5 @@ def _task(name: str, task: TaskResult) -> str:
     if task.measured is None and not task.findings:
         return f"{name}: {next(iter(task.notes), task.outcome)}"
     score = "" if task.measured is None else f"{task.measured:.2f}"
-    return " ".join(filter(None, [name, score, *(statement.short for statement in registry.statements(task))]))
+    said = " ".join(filter(None, [name, score, *(statement.short for statement in registry.statements(task))]))
+    return f"{said}: {task.causes[0].text}" if task.causes else said

@@ -5,23 +5,25 @@ import gzip
 import hashlib
 import json
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from filelock import FileLock
 
 from moeval.formats.evidence import Evidence, Reference
 from moeval.formats.row import RowKey, parse_row
-from moeval.store import listings
+from moeval.store import checkpoint_files, listings
 from moeval.store.editing import put_row
 from moeval.util import files
 from moeval.util.errors import BadInput, EngineError
 from moeval.util.files import read_bytes, read_text, rewrite_text, write_atomically
 from moeval.util.schema import Versioned, parse_json
+
+if TYPE_CHECKING:
+    from moeval.formats.checkpoint_probes import Calibrated
 
 MAX_EVIDENCE_BYTES = 64 * 2**20
 MAX_ANSWERS_BYTES = 512 * 2**20  # unpacked
@@ -51,6 +53,7 @@ class Store:
         """Fails now where `record` would fail after the measurement."""
         files.require_writable_folder(self.folder)
         files.require_writable_folder(self.folder / "evidence" / task)
+        files.require_writable_folder(self.folder / checkpoint_files.FOLDER)
         with files.writing(self.file(task)):
             files.require_writable(files.link_target(self.file(task)))
         for lock in (self._lock_file(task), self.refresh_lock):
@@ -81,24 +84,42 @@ class Store:
         listed = listings.parse_listings(self._text(task), str(path)).models.values()
         return [(f"{path}:{line}", listing.model) for listing in listed for line in listing.row_lines]
 
-    def record(self, key: RowKey, fields: dict[str, Any], evidence: Evidence, answers: Mapping[str, str]) -> Path:
+    def record(
+        self,
+        key: RowKey,
+        fields: dict[str, Any],
+        evidence: Evidence,
+        answers: Mapping[str, str],
+        calibrated: "Calibrated | None" = None,
+    ) -> Path:
         """Add or replace the row for `key`, keeping comments, other rows and this row's own overrides."""
         content = evidence.model_dump_json().encode()
         sha256 = hashlib.sha256(content).hexdigest()
         # Named after its content, so that the old row keeps its evidence until the new row is in place.
-        slug = re.sub(r"[^\w-]+", "-", key.model, flags=re.ASCII).strip("-")[-80:]
-        relative = f"evidence/{key.task}/{slug}-{key.precision.dtype}-{sha256[:8]}.json"
+        relative = f"evidence/{key.task}/{checkpoint_files.slug(key.model)}-{key.precision.dtype}-{sha256[:8]}.json"
         row = {**fields, "moeval": {**fields["moeval"], "evidence": relative, "sha256": sha256}}
+        contents = {relative: content}
+        if calibrated:
+            parts = {"probes": calibrated.probes_file, key.precision.dtype: calibrated.calibration_file}
+            shared = {
+                checkpoint_files.name(key.model, part, file.content): file.content for part, file in parts.items()
+            }
+            row["moeval"] |= {"format": 2} | dict(zip(("probes", "calibration"), shared, strict=True))
+            contents |= shared
         with files.writing(self.folder), FileLock(self._lock_file(key.task)):
             text = self._text(key.task)
             index, old = self._match(key, text)
             origin = old.row.moeval if old else None
             if origin and "drift_multiple" in origin.model_fields_set:
                 row["moeval"]["drift_multiple"] = origin.drift_multiple
+            if origin and origin.accept:
+                row["moeval"]["accept"] = [accepted.model_dump() for accepted in origin.accept]
+            shared_before = self._shared_files(old) if old else []
             replaced = self._inside(origin.evidence, old.location) if old and origin and origin.evidence else None
             text = put_row(text, key.model, index, row, str(self.file(key.task)))
             # Under the lock, or a writer that is replacing an equal row could remove these before the row is in place.
-            write_atomically(self.folder / relative, content)
+            for name, own in contents.items():
+                write_atomically(self.folder / name, own)
             if answers:
                 packed = gzip.compress(json.dumps({"format": 1, "answers": answers}).encode(), mtime=0)
                 write_atomically(_answers_file(self.folder / relative), packed)
@@ -106,6 +127,7 @@ class Store:
             if replaced and replaced.name not in text:
                 replaced.unlink(missing_ok=True)
                 _answers_file(replaced).unlink(missing_ok=True)
+            checkpoint_files.remove_unused(self.folder, shared_before)
         return self.file(key.task)
 
     def _lock_file(self, task: str) -> Path:
@@ -126,7 +148,12 @@ class Store:
         path = self._inside(origin.evidence, found.location)
         evidence = _read_evidence(path, origin.sha256, found.location)
         _refuse_edited_row(found, evidence, key)
-        return replace(found, evidence=evidence, answers=_read_answers(path))
+        calibrated = _read_calibrated(self._shared_files(found), found.location)
+        return replace(found, evidence=evidence, answers=_read_answers(path), calibrated=calibrated)
+
+    def _shared_files(self, reference: Reference) -> list[Path]:
+        names = (origin.probes, origin.calibration) if (origin := reference.row.moeval) else ()
+        return [self._inside(name, reference.location) for name in names if name]
 
     def _text(self, task: str) -> str:
         path = self.file(task)
@@ -184,6 +211,16 @@ def _read_evidence(path: Path, sha256: str | None, location: str) -> Evidence:
     if hashlib.sha256(content).hexdigest() != sha256:
         raise BadInput(f"{location}: its evidence file {path} is truncated, corrupt or edited; restore it")
     return parse_json(Evidence, content, str(path))
+
+
+def _read_calibrated(paths: list[Path], location: str) -> "Calibrated | None":
+    if not paths:
+        return None
+    from moeval.formats.checkpoint_probes import Calibrated
+
+    calibrated = Calibrated(*(checkpoint_files.read(path, location) for path in paths))
+    calibrated.calibration  # noqa: B018 (whatever is wrong with the files is found before a model loads)
+    return calibrated
 
 
 def _answers_file(evidence: Path) -> Path:

@@ -1,7 +1,8 @@
 """The `gate` fixture."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -15,7 +16,7 @@ from moeval.util import settings
 from moeval.util.errors import BadInput
 from moeval.util.importing import make_importable
 from moeval.util.schema import parse
-from moeval.verdict import selection
+from moeval.verdict import accepting, selection
 
 
 class GateFailure(AssertionError):
@@ -36,6 +37,7 @@ class Gate:
         checks: Sequence[str] | None = None,
         fault: str | None = None,
         extra_acc_spec: str | None = None,
+        accept: Mapping[str, Any] | Sequence[Mapping[str, Any]] = (),
     ) -> Result:
         """Run `tasks` on `engine` and judge them. Unless they pass, raise an AssertionError that holds `.result`."""
         __tracebackhide__ = True
@@ -57,6 +59,7 @@ class Gate:
             checks=(selection.DEFAULT,) if checks is None else (checks,) if isinstance(checks, str) else tuple(checks),
             extra_acc_spec=extra_acc_spec,
             fault=fault,
+            accept=accepting.from_test(accept),
             fail_fast=option.moeval_fail_fast,
         )
         if suite.config:

@@ -48,6 +48,14 @@ class NotFinite(EngineError):
         return f"{self.WORDS} on {self.item}"
 
 
+class Refused(EngineError):
+    """The engine will not serve a request of this form or length."""
+
+
+class Unnamed(EngineError):
+    """A server generated a token and did not say which."""
+
+
 class Unavailable(EngineError):
     """The configuration cannot be tried here as named, so pytest skips it. What is tried and fails is never this."""
 

@@ -60,6 +60,7 @@ class AskContext(NamedTuple):
     batch_invariant: bool = False
     counters: Callable[[], Counters] = dict  # the engine's, as they stand now
     audit: Callable[[bool], Audit] | None = None  # what the engine's audit has found; given True, it then starts anew
+    memo: dict[Any, Any] = {}  # one for the whole case, for what its tasks share
 
 
 class Round(NamedTuple):
@@ -67,6 +68,7 @@ class Round(NamedTuple):
     among_items: bool = False  # they ride in the task's own batches, which one round of a check can do
     so_far: Any = None  # with `among_items`: what `ask` would return if it ended here, for `--fail-fast` to judge
     conditions: Conditions | None = None  # for a round of its own
+    refusable: bool = False  # if the engine refuses it, `Refused` is raised in `ask`, and need not end the run
 
 
 Rounds = Generator[Round, list[Reply], Any]
@@ -115,6 +117,7 @@ class Check:
     name: ClassVar[str]
     needs: ClassVar[Needs] = Needs()
     default: ClassVar[bool] = True  # if not, it runs only by its name or by `all`
+    kinds: ClassVar[tuple[str, ...]] = ()  # of the causes that it names, and that can be accepted
     once_a_case: ClassVar[bool] = False  # it runs with the first task alone
     reads_answers: ClassVar[bool] = False  # even so, it runs with every task whose items run
 

@@ -30,17 +30,17 @@ def top_changes(reference: TopLists, measured: TopLists) -> TopChanges:
     ranks = min(reference.tokens.shape[1], measured.tokens.shape[1], top_k.COMPARED)
     same = (reference.tokens[:, :, None] == measured.tokens[:, None, :]) & (reference.tokens >= 0)[:, :, None]
     found = (same * measured.logprobs[:, None, :]).sum(2)
-    fallen = np.maximum(reference.logprobs - _edge(measured), 0)
+    fallen = np.maximum(reference.logprobs - edge(measured), 0)
     changes = np.where(same.any(2), np.abs(found - reference.logprobs), fallen)[:, :ranks]
     intruders = (measured.tokens >= 0) & ~same.any(1)
-    changes += (intruders * np.maximum(measured.logprobs - _edge(reference), 0))[:, :ranks]
+    changes += (intruders * np.maximum(measured.logprobs - edge(reference), 0))[:, :ranks]
     # A token that may be listed under an unidentified name would count as unchanged, and dilute the rest.
     hidden = ~same.any(2) & (fallen == 0) & (measured.tokens == top_k.UNIDENTIFIED).any(1, keepdims=True)
     compared = ((reference.tokens >= 0) & ~hidden)[:, :ranks] & measured.listed[:, :ranks]
     return TopChanges(changes * compared, compared)
 
 
-def _edge(lists: TopLists) -> np.ndarray:
+def edge(lists: TopLists) -> np.ndarray:
     """The most that a token which is not named can have, [positions, 1]."""
     lowest = np.where(lists.listed, lists.logprobs, 0).min(1, keepdims=True)
     return np.where(lists.tokens == top_k.UNIDENTIFIED, lists.logprobs, lowest).max(1, keepdims=True)
@@ -54,7 +54,7 @@ def rejections(probe: Probe, chosen: Sequence[int]) -> np.ndarray:
     if probe.top:
         top = top_k.unpack(probe.top)
         named = top.tokens == ids[:, None]
-        at_most = np.where(named.any(1), (named * top.logprobs).sum(1), _edge(top)[:, 0])
+        at_most = np.where(named.any(1), (named * top.logprobs).sum(1), edge(top)[:, 0])
         at_most = np.where(ids == probe.tokens, forced, at_most)  # another engine may have chosen the probe's token
         below_best = np.where(top.listed[:, 0], top.logprobs[:, 0] - at_most, 0)
         gaps = np.where(named.any(1), below_best, np.maximum(below_best, gaps))

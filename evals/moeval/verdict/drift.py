@@ -1,20 +1,26 @@
 """The drift check: the engine scores the reference's probes in each phase, alone and then among the task's items."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from moeval.formats import top_k
 from moeval.formats.evidence import Coverage, Probes, Reference
-from moeval.formats.requests import Reply, Score, Tokens
+from moeval.formats.requests import Reply
 from moeval.formats.result import DriftFinding, TaskResult
-from moeval.formats.run import PHASES, Phase, TokenLogprobs
+from moeval.formats.run import PHASES, TokenLogprobs
 from moeval.util.errors import EngineError
+from moeval.verdict.below_noise import asking
 from moeval.verdict.check import AskContext, Check, JudgeContext, Judgement, Round, Rounds, Statement, some
 from moeval.verdict.drift_rules import check_drift, too_few_scored
+from moeval.verdict.probe_requests import logprobs_of, probe_request
 
 
 class DriftCheck(Check):
     name = "drift"
+    kinds = (
+        *("routed_scale", "shared_scale", "renormalisation", "top_k", "activation", "attention_scale", "rope"),
+        *("window", "norm_epsilon", "logit_scale", "soft_cap", "bos", "length"),
+    )
 
     def prompts(self, reference: Reference | None, sample: Callable[[int], list[str]]) -> list[str]:
         return [probe.id for probe in reference.probes] if reference else []
@@ -32,14 +38,21 @@ class DriftCheck(Check):
             (p.id, probe_request(context.prompts[p.id], p.tokens, phase, bool(p.float32_floor), bool(p.top)))
             for p, phase in asked
         ]
-        scored: list[TokenLogprobs] = []
-        for among_items in [False] * (not context.reviewing) + [True] * context.items_run if asked else []:
-            replies = yield Round(requests, among_items, so_far=scored)
-            scored += [logprobs_of(p.id, phase, r, among_items) for (p, phase), r in zip(asked, replies, strict=True)]
-        return scored
+
+        def scored(replies: list[Reply], among_items: bool) -> list[TokenLogprobs]:
+            return [logprobs_of(p.id, phase, r, among_items) for (p, phase), r in zip(asked, replies, strict=True)]
+
+        if not asked:
+            return {}
+        alone = [] if context.reviewing else scored((yield Round(requests)), among_items=False)
+        kept = yield from asking.ask(context, silent={each.phase for each in alone} - {e.phase for e in alone if e.top})
+        if context.items_run:
+            among = yield Round(requests, among_items=True, so_far=kept | {"token_logprobs": alone})
+            alone += scored(among, among_items=True)
+        return kept | {"token_logprobs": alone}
 
     def kept(self, returned: Any) -> Mapping[str, Any]:
-        return {"token_logprobs": returned}
+        return returned
 
     def judge(self, context: JudgeContext) -> Judgement:
         reference, scored, quantiser = context.reference, context.run.token_logprobs, context.run.quantiser
@@ -49,8 +62,10 @@ class DriftCheck(Check):
         rounds = list(filter(None, ([s for s in scored if s.among_items == among] for among in (False, True)))) or [[]]
         if reasons := [why for phase in phases for each in rounds if (why := too_few_scored(probes, each, phase))]:
             return Judgement(errors=list(dict.fromkeys(reasons)))
+        finer, allowance = _below_noise(context, reference, origin.drift_multiple)
+        allowed = probes if allowance == 1 else probes.widened(allowance)
         findings = [
-            _gravest([check_drift(probes, each, phase, origin.drift_multiple, quantiser) for each in rounds])
+            _gravest([check_drift(allowed, each, phase, origin.drift_multiple, quantiser) for each in rounds])
             for phase in phases
         ]
         for moved in (moved for finding in findings for moved in finding.worst):
@@ -58,9 +73,8 @@ class DriftCheck(Check):
             moved.text.extend(
                 map(context.decode, [moved.tokens[:-1], moved.tokens[-1:], *chosen]) if context.decode else ()
             )
-        return Judgement(
-            fields={"drift": findings, "coverage": probes.coverage}, notes=_notes(findings, probes, quantiser)
-        )
+        notes = [*_notes(findings, probes, quantiser), *finer.notes]
+        return replace(finer, fields={"drift": findings, "coverage": probes.coverage}, notes=notes)
 
     def describe(self, result: TaskResult) -> list[Statement]:
         largest = max(result.drift, key=lambda finding: finding.ratio, default=None)
@@ -68,22 +82,15 @@ class DriftCheck(Check):
         return said + ([Statement("probes", None, coverage_text(result.coverage))] if result.coverage else [])
 
 
-def probe_request(prompt: Tokens, tokens: Sequence[int], phase: Phase, float32_logits: bool, listing: bool) -> Score:
-    top = top_k.ASKED_FOR if listing else 0
-    return Score(prompt, tuple(tokens), phase == "decode", probe=True, unrounded=float32_logits, top=top)
+def _below_noise(context: JudgeContext, reference: Reference, multiple: float) -> tuple[Judgement, float]:
+    if reference.calibrated is None:
+        note = (
+            "a refresh with transformers would add signatures, routes and long probes, to see and name smaller faults"
+        )
+        return Judgement(notes=[note]), 1
+    from moeval.verdict.below_noise import judging  # scipy's sparse arrays are slow to import
 
-
-def logprobs_of(probe_id: str, phase: Phase, reply: Reply, among_items: bool = False) -> TokenLogprobs:
-    return TokenLogprobs(
-        id=probe_id,
-        phase=phase,
-        logprobs=list(reply.logprobs),
-        chosen=list(reply.tokens),
-        missing=list(reply.unread),
-        float32_logits=reply.unrounded,
-        top=top_k.pack(getattr(reply, "top", ()), top_k.ASKED_FOR),
-        among_items=among_items,
-    )
+    return judging.judge(context, multiple)
 
 
 def coverage_text(reached: Coverage) -> str:

@@ -1,12 +1,13 @@
 """Judges one task's run by the checks that were chosen."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from moeval.formats.causes import Accepted
 from moeval.formats.evidence import Reference
 from moeval.formats.result import Outcome, TaskResult
 from moeval.formats.run import TaskRun
-from moeval.verdict import selection
+from moeval.verdict import accepting, selection
 from moeval.verdict.check import JudgeContext
 from moeval.verdict.comparable import incomparable, scored_differently, unchecked_key
 from moeval.verdict.score import wilson_interval
@@ -20,12 +21,14 @@ def judge(
     tasks_in_case: int = 1,
     by_item: bool = False,
     decode: Callable[[list[int]], str] | None = None,
+    accept: Sequence[Accepted] = (),
 ) -> TaskResult:
     fields = _measurement(run) | {"reference": reference and reference.location, "not_checked": run.not_checked}
     if reference and (reason := incomparable(run.items, [], reference) or scored_differently(run.items, reference)):
         return TaskResult(outcome=Outcome.NOT_COMPARABLE, notes=[reason], **fields)
     chosen = selection.chosen([selection.DEFAULT] if checks is None else checks, reference)
-    context = JudgeContext(run, reference, [check.name for check in chosen], tasks_in_case, by_item, decode)
+    accepted = list({each.cause: each for each in (*accepting.of_row(reference), *accept)}.values())
+    context = JudgeContext(run, reference, [check.name for check in chosen], tasks_in_case, by_item, decode, accepted)
     usable = [check for check in chosen if check.name not in run.not_checked]
     judgements = [check.judge(context) for check in usable]
     for judgement in judgements:
@@ -45,6 +48,7 @@ def judge(
     notes = _row_notes(reference) if reference else ["there is no reference"]
     if reference and unchecked_key(run.items, reference):
         notes.append("the row has no digests of its gold answers, so a small change to the answer key would go unseen")
+    notes += [f"accepted: {each.cause} up to {each.up_to:g}, because: {each.reason}" for each in accepted]
     notes += [note for judgement in judgements for note in judgement.notes]
     if reference and outcome is Outcome.MEASURED:
         by_row = [finding for finding in result.findings if finding not in alone]

@@ -72,10 +72,9 @@ def test_a_full_check_starts_with_exactly_the_quick_one_and_then_scores_probes_a
     quick, full = (Case(CANARY, Overheard(), tasks, references=canary.REFERENCES) for _ in range(2))
     gate.check(replace(quick, checks=("drift",)))
     gate.check(full)
-    assert full.engine.calls[:3] == [*quick.engine.calls, "flush"]
-    assert [
-        set(alone) < set(among) for alone, among in zip(quick.engine.calls, full.engine.calls[3:], strict=True)
-    ] == [True] * 2
+    first, long_probes, second = quick.engine.calls  # the checkpoint's are asked once; short ones would need lists
+    assert full.engine.calls[:4] == [first, long_probes, second, "flush"]
+    assert [set(a) < set(among) for a, among in zip((first, second), full.engine.calls[4:], strict=True)] == [True] * 2
 
 
 def test_a_flushed_stack_computes_a_prompt_again():

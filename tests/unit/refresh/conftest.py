@@ -25,4 +25,5 @@ def repository(tmp_path, monkeypatch):
 def refresh(monkeypatch):
     for name, value in {"TOKENS": 2, "LEAST_PROBES": 8, "_POOL": 16, "_ROUNDS": 0}.items():  # few, short probes
         monkeypatch.setattr(f"moeval.refresh.probes.{name}", value)
+    monkeypatch.setattr("moeval.refresh.checkpoint.sharing.found_or_recorded", lambda *_: None)  # it has its own tests
     return lambda *arguments: CliRunner().invoke(app, ["refresh", *arguments], catch_exceptions=False)

@@ -145,7 +145,7 @@ def test_files_as_people_save_them(tmp_path, text):
         ("- 90", ":2: expected a row"),
         ("accuracy: 90", ":1: expected a list of rows"),
         ("- accuracy: [90", ":3: not valid YAML"),
-        ("- {accuracy: 90, moeval: {format: '2'}}", "format 2 is newer"),
+        ("- {accuracy: 90, moeval: {format: '3'}}", "format 3 is newer"),
         ("- {accuracy: 90, moeval: {format: 1, source: published, protocol: {num_fewshot: 5}}}", "needs a citation"),
         ("- {accuracy: 90, moeval: {format: 1, source: transformers, protocol: {num_fewshot: 5}}}", "its evidence"),
     ],

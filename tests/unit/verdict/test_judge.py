@@ -19,12 +19,15 @@ from unit.verdict.builders import bare, evidence, items, moved, probes, recorded
 SCORES = right(160, 200)
 FULL = recorded(SCORES, probes())
 HEALTHY = token_logprobs(moved())
+NO_SIGNATURES = (
+    "a refresh with transformers would add signatures, routes and long probes, to see and name smaller faults"
+)
 NO_TOP_K = "top-k alternatives were not compared in prefill and decode: a refresh would add them to the row"
 
 
 def test_a_healthy_run_passes_every_check():
     result = judge(task_run(items(SCORES), HEALTHY), FULL)
-    assert (result.outcome, result.notes) == (Outcome.PASS, [NO_TOP_K])
+    assert (result.outcome, result.notes) == (Outcome.PASS, [NO_TOP_K, NO_SIGNATURES])
     assert [finding.could_fail for finding in (result.score, result.paired, *result.drift)] == [True] * 4
 
 

@@ -30,7 +30,7 @@ class LmEvalSession(BuiltInSession):
         # TensorRT-LLM's row i scores token i + 1, and lm-eval reads token i from it. A subclass may have mended that.
         self.misreads_scores = getattr(getattr(model, "_parse_logprobs", None), "__module__", None) == TRTLLM
         # Nothing in lm-eval's interface gives the log-probabilities of generated tokens.
-        self.capabilities = Capabilities(phases=("prefill",) if self.takes_tokens else ())
+        self.capabilities = Capabilities(phases=("prefill",) if self.takes_tokens else (), prefills_each_token=True)
         self.max_length = model.max_length if self.takes_tokens else sys.maxsize
         if descends_from(type(model), VLLM):
             self.max_length -= 1  # it would cut the first token off a full request that it is to score

@@ -9,7 +9,7 @@ from moeval.engines.server.dialects.protocol import Completion, Query
 from moeval.engines.server.positions import Position
 from moeval.formats.requests import Generate, Reply, Score
 from moeval.formats.run import UNKNOWN
-from moeval.util.errors import EngineError
+from moeval.util.errors import EngineError, Unnamed
 
 _WINDOW = 32  # tokens asked for at once; those after a difference are wasted
 _CLEAR_LEAD = 1.0  # nats; rounding does not give a wrong token such a lead over all others together
@@ -76,7 +76,7 @@ async def trace(client: Client, request: Generate) -> Reply:
         positions = _generated(completion)
         unnamed = completion.trimmed_end is not None or any(len(position.tokens) != 1 for position in positions)
         if unnamed or len(positions) != completion.completion_tokens:
-            raise EngineError("probes cannot be recorded from this server: it does not name every token it generates")
+            raise Unnamed("probes cannot be recorded from this server: it does not name every token it generates")
         known += [_Scored(position.tokens[0], position.logprob) for position in positions]
     return _reply(known)
 

@@ -10,7 +10,7 @@ import httpx
 import tenacity
 
 from moeval.engines.server.config import KEY_VARIABLE, ServerConfig, api_key, redact
-from moeval.util.errors import EngineError, first_line
+from moeval.util.errors import EngineError, Refused, first_line
 
 MAX_REPLY_BYTES = 64 * 2**20
 LONGEST_WAIT_SECONDS = 120
@@ -18,7 +18,7 @@ _BACKOFF = tenacity.wait_exponential(multiplier=0.5, max=30)
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
-class RequestRejected(EngineError):
+class RequestRejected(Refused):
     """The server will not serve a request of this form."""
 
 
@@ -130,7 +130,7 @@ def _failure(response: httpx.Response, text: str) -> EngineError:
         return _Transient(message, seconds) if status == 429 else Failed(message, seconds)
     if status in (401, 403):
         return EngineError(f"{message}; set {KEY_VARIABLE} to its key")
-    return RequestRejected(message) if status in (400, 422) else EngineError(message)
+    return RequestRejected(message) if status in (400, 413, 422) else EngineError(message)
 
 
 def _retry_after(header: str) -> float:

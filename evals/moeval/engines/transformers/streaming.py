@@ -15,7 +15,7 @@ from greenlet import getcurrent, greenlet
 
 from moeval.engines.checkpoint import Checkpoint
 from moeval.engines.teardown import released
-from moeval.engines.transformers import forward, fp8, loading
+from moeval.engines.transformers import changes, forward, fp8, loading
 from moeval.engines.transformers.config import TransformersConfig
 from moeval.engines.transformers.parts import Part, Skeleton
 from moeval.formats.requests import Reply, Score
@@ -52,6 +52,7 @@ class StreamedModel:
         self.skeleton = skeleton = Skeleton(checkpoint, config, int(_EXPERTS_SHARE * loading.free_memory(config)))
         self.model, self.device = skeleton.model, skeleton.device
         self.all_experts = {(n, e) for n, groups in enumerate(skeleton.groups.values()) for e in range(groups[-1].stop)}
+        self.experts_in_a_layer = max((groups[-1].stop for groups in skeleton.groups.values()), default=0)
         if rounding.activations:
             self._round_activations()
         for module in (self.model, self.model.get_output_embeddings()):
@@ -91,7 +92,8 @@ class StreamedModel:
 
     def _wait_for(self, part: Part, *_: object) -> None:
         if self.skeleton.loaded != part:
-            self._scheduler.switch(part)
+            with changes.suspended():
+                self._scheduler.switch(part)
 
     def _load(self, part: Part) -> None:
         self.skeleton.load(part)

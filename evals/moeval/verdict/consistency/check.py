@@ -17,6 +17,7 @@ class ConsistencyCheck(Check):
     name = "consistency"
     needs = Needs(reference=False)
     default = False
+    kinds = (*dict.fromkeys(kind for kind, _, _ in CONDITIONS.values()), "alone")
     once_a_case = True
 
     def prompts(self, reference: Reference | None, sample: Callable[[int], list[str]]) -> list[str]:

@@ -10,6 +10,7 @@ from lm_eval.api.registry import register_model
 from moeval import Generate, LmEval, Score, Task, Transformers, gate
 from moeval.formats.result import Outcome
 from moeval.refresh import probes
+from moeval.refresh.checkpoint import texts
 from moeval.refresh.recording import Options, refresh
 from moeval.util.errors import BadInput, EngineError, Unavailable
 from unit.engines.cases import UNUSED, answer, case, checkpoint
@@ -46,7 +47,9 @@ def references(tmp_path_factory):
     folder = tmp_path_factory.mktemp("references")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(probes, "TOKENS", 6)  # each costs lm-eval a prefill
-        refresh(case(Transformers(**FLOAT32), folder, CHOICE), Options())
+        for name, value in {"TOKENS": 2, "_FEWEST": 2, "_EACH_EXPERT": 1}.items():
+            patch.setattr(texts, name, value)
+        refresh(case(Transformers(**FLOAT32), folder, CHOICE), Options(longest_probe=256))
     return folder
 
 
@@ -56,6 +59,7 @@ def test_hf_passes_the_reference_reference_with_drift_in_prefill(references):
     assert (result.outcome, task.changes) == (Outcome.PASS, [])
     assert [(finding.path, finding.distance < 1e-4) for finding in task.drift] == [("prefill", True)]
     assert any("not checked in decode" in note for note in task.notes)
+    assert any("long probes were skipped: the engine would read a whole prompt again" in note for note in task.notes)
 
 
 def test_hf_with_one_expert_too_few_fails(references, tmp_path):

@@ -27,6 +27,21 @@ class _Resumed(NamedTuple):
     after_a_chunk: bool  # or else after a cached prefix
 
 
+def attention_scale(runner: ModelRunner, factor: float) -> None:
+    """Attention's scores are multiplied by this before the softmax."""
+    for layer in runner.layers:
+        layer.self_attn.paged.scale *= factor
+
+
+def rope_base(runner: ModelRunner, factor: float) -> None:
+    """RoPE's base is multiplied by this."""
+    if factor <= 0:
+        raise BadInput(f"the strength of fault 'rope_base' is a number above 0, not {factor:g}")
+    for name, frequencies in runner.model.model.rotary_emb.named_buffers():
+        if name.endswith("inv_freq"):
+            frequencies *= factor ** -(torch.arange(len(frequencies), device=frequencies.device) / len(frequencies))
+
+
 def positions_in_bfloat16(runner: ModelRunner, bits: int) -> None:
     """The positions that RoPE takes keep this many significant bits, so with 8 neighbours merge past 256."""
 
@@ -127,6 +142,8 @@ def _watch_resumed(runner: ModelRunner) -> list[_Resumed]:
 
 
 FAULTS = [
+    Fault("window and RoPE", attention_scale, 1.02),
+    Fault("window and RoPE", rope_base, 0.9),
     Fault("window and RoPE", positions_in_bfloat16, 8),
     Fault("window and RoPE", window_evicted),
     Fault("chunks and tiles", garbage_past, 2048),

@@ -1,0 +1,1 @@
+"""Records the probes that all the tasks of a checkpoint share."""

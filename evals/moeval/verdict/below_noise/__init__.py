@@ -1,0 +1,1 @@
+"""The rules that the drift check applies to a checkpoint's own probes: by direction, by expert and by length."""

@@ -1,0 +1,97 @@
+"""Whether the tokens that lean on one expert, layer or rank moved more than the others in their probes."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg, sparse
+
+from moeval.formats.checkpoint_probes import CheckpointProbes
+from moeval.formats.ranks import rank_counts, share_of
+from moeval.verdict.below_noise.moves import Moves
+
+FEWEST_TOKENS = 16  # that use an expert, for it to be tested
+LEAST_SCORE = 8.0
+SPREAD = 0.4  # of a healthy token's log size, about what is known to move it
+FEWEST_ROWS = 512
+_FROM_ONE_PROBE = 3.0
+_RUNNERS_UP = 2
+_NOISIEST = 2  # times the noise floor; past it, the drift check fails by size
+
+
+class Group(NamedTuple):
+    """Experts that could go wrong together. What is None is not narrowed down."""
+
+    layer: int | None = None
+    expert: int | None = None
+    rank: int | None = None
+    ranks: int | None = None
+
+
+@dataclass(frozen=True)
+class Scan:
+    group: Group  # the one that stands out most
+    score: float
+    heavy: float  # the level of the tokens that take most from it
+    others: float  # and of those that take least
+    runners_up: list[tuple[Group, float]]
+
+    @property
+    def failed(self) -> bool:
+        return self.score > LEAST_SCORE
+
+
+@functools.lru_cache(maxsize=2)
+def _leaning(probes: CheckpointProbes) -> tuple[list[Group], sparse.csc_array]:
+    """How much each token takes from each group, [tokens, groups], on the scale of a change's logarithm."""
+    (tokens, depth, top_k), count, layers = probes.routes.shape, probes.header.experts, probes.header.layers
+    pairs = (probes.routes + count * np.arange(depth)[:, None]).ravel()
+    starts = np.arange(tokens + 1) * depth * top_k
+    energy = sparse.csr_array((probes.shares.ravel() ** 2, pairs, starts), (tokens, depth * count))
+    layer_of, expert_of = np.divmod(np.arange(depth * count), count)
+    members = {Group(expert=expert): expert_of == expert for expert in range(count) if depth > 1}
+    members |= {Group(layer): layer_of == index for index, layer in enumerate(layers)}
+    for ranks in rank_counts(count):
+        members |= {Group(rank=r, ranks=ranks): np.isin(expert_of, share_of(r, ranks, count)) for r in range(ranks)}
+    together = energy @ sparse.csr_array(np.array(list(members.values()), np.float32).T)
+    groups = [Group(layer, expert) for layer in layers for expert in range(count)] + list(members)
+    return groups, sparse.csc_array(sparse.hstack([energy, together])).log1p()
+
+
+def usable_share(probes: CheckpointProbes, read: np.ndarray) -> float:
+    depth, count = probes.routes.shape[1], probes.header.experts
+    pairs = probes.routes[read] + count * np.arange(depth)[:, None]
+    return float((np.bincount(pairs.ravel(), minlength=depth * count) >= FEWEST_TOKENS).mean())
+
+
+def scan(moves: Moves, probes: CheckpointProbes, allowance: float = 1) -> Scan | None:
+    """None if too few tokens were read. `allowance` widens the noise."""
+    rows = np.flatnonzero(moves.read[: len(probes.routes)])
+    if not probes.header.layers or len(rows) < FEWEST_ROWS:
+        return None
+    groups, leaning = _leaning(probes)
+    leaning, healthy = leaning[rows], np.log(allowance * moves.healthy_sizes[:, rows])
+    floor = (healthy.mean(0) + np.median(healthy)) / 2
+    # With the floor added, what an exact engine does far below it counts for little.
+    sizes = np.logaddexp(2 * np.log(moves.sizes[rows]), 2 * floor) / 2
+
+    # Take out what is known to move a token: its probe, how far healthy runs moved it, and how sensitive it is.
+    probe = np.unique(moves.probe[rows], return_inverse=True)[1]
+    slopes = [np.log(np.linalg.norm(s.changes[rows], axis=1) + 1e-9) for s in probes.signatures if s.mistake.slope]
+    known = linalg.orth(np.column_stack([np.eye(probe.max() + 1)[probe], *healthy, *slopes]), rcond=1e-6)
+    residual = sizes - known @ (known.T @ sizes)
+    variance = (leaning**2).sum(0) - ((leaning.T @ known) ** 2).sum(1)
+    weights = ((leaning > 0).sum(0) >= FEWEST_TOKENS) / (SPREAD * np.sqrt(variance.clip(1e-6)))
+    # Noise on every token flattens a contrast of logarithms by this much, and must not hide a fault.
+    weights *= (1 + np.clip(moves.level(rows) / allowance, 1, _NOISIEST) ** 2) / 2
+    by_probe = (sparse.csr_array((residual, (probe, np.arange(len(rows))))) @ leaning).toarray() * weights
+    # One router that tips moves the rest of its probe, so no probe or two can fail an engine.
+    scores = np.minimum(by_probe, _FROM_ONE_PROBE).sum(0)
+
+    ranking = np.where(scores > LEAST_SCORE, by_probe.sum(0), scores)
+    best, *next_best = np.argsort(-ranking)[: 1 + _RUNNERS_UP]
+    taken = leaning[:, [best]].toarray()[:, 0]
+    heavy = taken >= max(np.median(taken[taken > 0]) if taken.any() else 0, np.quantile(taken, 0.85))
+    most, least = (moves.level(rows[chosen]) / allowance for chosen in (heavy, taken <= np.quantile(taken, 0.25)))
+    return Scan(groups[best], float(ranking[best]), most, least, [(groups[i], float(ranking[i])) for i in next_best])
