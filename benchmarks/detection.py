@@ -32,6 +32,7 @@ RESULTS = Path(__file__).parent / "results"
 GRANITE = Model(name=true_shapes.GRANITE)
 ITEMS = 1319  # GSM8K's size, which the peers' margins were set for
 MARGINS = {"vLLM": 8, "SGLang": 5}  # points
+FINER = ("causes", "experts", "length")
 
 app = typer.Typer(add_completion=False)
 
@@ -52,6 +53,7 @@ def judge(base: Case, trial: plan.Trial, faulty: bool, half: str) -> dict[str, A
         "moeval": result.outcome is Outcome.REGRESSION,
         "drift mean": any(finding.lower_bound > finding.multiple for finding in drifts),
         "drift tail": any(finding.tail_failed for finding in drifts),
+        **{label: any(f.failed and f.label == label for task in tasks for f in task.stated) for label in FINER},
         "paired": any(task.paired and task.paired.failed for task in tasks),
         "TensorRT-LLM": any(task.score and task.score.failed for task in tasks),
     } | {peer: drop > margin for peer, margin in MARGINS.items()}
@@ -62,6 +64,7 @@ def judge(base: Case, trial: plan.Trial, faulty: bool, half: str) -> dict[str, A
         "lower_bound": round(max(finding.lower_bound for finding in drifts), 2),
         "worst_token": round(max(abs(f.worst[0].measured - f.worst[0].reference) for f in drifts), 2),
         "tail_limit": round(min(finding.tail_limit for finding in drifts), 2),
+        "cause": result.causes[0].text if result.causes else None,
         "device": result.engine and result.engine.device,
     }
     print(json.dumps(row), flush=True)
