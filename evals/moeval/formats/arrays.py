@@ -15,7 +15,7 @@ MAX_BYTES = 64 * 2**20  # packed or not
 
 def pack(header: Versioned, arrays: Mapping[str, np.ndarray]) -> bytes:
     file, text = io.BytesIO(), np.frombuffer(header.model_dump_json().encode(), np.uint8)
-    np.savez_compressed(file, allow_pickle=False, header=text, **arrays)
+    np.savez_compressed(file, header=text, **arrays)  # type: ignore[arg-type]
     return file.getvalue()
 
 

@@ -1,5 +1,6 @@
 """Judges a new recording against the row that it would replace, and writes the row."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -73,12 +74,15 @@ class Refreshed:
         if self.new.calibrated or not (self.old and self.replaces == self.old.row):
             return self.new.calibrated
         departs = any(finding.failed for finding in (*self.against_old.drift, *self.against_old.stated))
-        return None if departs or _other_weights(self.new, self.old) else self.old.calibrated
+        edited = self.new.provenance.weights != UNSEEN_WEIGHTS and _other_weights(self.new, self.old)
+        return None if departs or edited else self.old.calibrated
 
 
 def old_row(store: Store, key: RowKey) -> Reference | None:
-    try:
+    with suppress(BadInput, EngineError):  # the checkpoint's probes can be recorded again, and the items must be kept
         return store.find(key)
+    try:
+        return store.find(key, with_shared=False)
     except EngineError:  # its evidence is lost, which is one reason to refresh a row
         return store.find(key, with_evidence=False)
 

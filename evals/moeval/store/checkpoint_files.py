@@ -34,8 +34,7 @@ def read(path: Path, location: str) -> "Packed":
     content = read_bytes(path, MAX_BYTES)
     if not path.stem.endswith(hashlib.sha256(content).hexdigest()[:_DIGITS]):
         raise BadInput(
-            f"{location}: its probes file {path} is truncated, corrupt or edited; "
-            "restore it, or delete it and refresh the row"
+            f"{location}: its probes file {path} is truncated, corrupt or edited; restore it or refresh the row"
         )
     return Packed(content, str(path))
 

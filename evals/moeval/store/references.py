@@ -61,7 +61,7 @@ class Store:
             if lock.exists() and not os.access(lock, os.W_OK):  # it is opened in place, and may be another user's
                 raise BadInput(f"cannot write {lock}: Permission denied")
 
-    def find(self, key: RowKey, *, with_evidence: bool = True) -> Reference | None:
+    def find(self, key: RowKey, *, with_evidence: bool = True, with_shared: bool = True) -> Reference | None:
         """Takes no lock, so a read-only folder will do.
 
         A writer removes evidence only after it has replaced the task's file. So what was read is whole if that file is
@@ -70,7 +70,7 @@ class Store:
         while True:
             version = self._version(key.task)
             try:
-                found = self._read(key, with_evidence)
+                found = self._read(key, with_evidence, with_shared)
             except (BadInput, EngineError):
                 if self._version(key.task) == version:
                     raise
@@ -140,7 +140,7 @@ class Store:
             return None
         return state.st_ino, state.st_ctime_ns, state.st_size
 
-    def _read(self, key: RowKey, with_evidence: bool) -> Reference | None:
+    def _read(self, key: RowKey, with_evidence: bool, with_shared: bool) -> Reference | None:
         _, found = self._match(key, self._text(key.task))
         origin = found.row.moeval if found else None
         if not (found and with_evidence and origin and origin.evidence):
@@ -148,7 +148,7 @@ class Store:
         path = self._inside(origin.evidence, found.location)
         evidence = _read_evidence(path, origin.sha256, found.location)
         _refuse_edited_row(found, evidence, key)
-        calibrated = _read_calibrated(self._shared_files(found), found.location)
+        calibrated = _read_calibrated(self._shared_files(found), found.location) if with_shared else None
         return replace(found, evidence=evidence, answers=_read_answers(path), calibrated=calibrated)
 
     def _shared_files(self, reference: Reference) -> list[Path]:

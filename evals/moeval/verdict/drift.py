@@ -7,7 +7,7 @@ from typing import Any
 from moeval.formats.evidence import Coverage, Probes, Reference
 from moeval.formats.requests import Reply
 from moeval.formats.result import DriftFinding, TaskResult
-from moeval.formats.run import PHASES, TokenLogprobs
+from moeval.formats.run import PHASES, Phase, TokenLogprobs
 from moeval.util.errors import EngineError
 from moeval.verdict.below_noise import asking
 from moeval.verdict.check import AskContext, Check, JudgeContext, Judgement, Round, Rounds, Statement, some
@@ -62,10 +62,15 @@ class DriftCheck(Check):
         rounds = list(filter(None, ([s for s in scored if s.among_items == among] for among in (False, True)))) or [[]]
         if reasons := [why for phase in phases for each in rounds if (why := too_few_scored(probes, each, phase))]:
             return Judgement(errors=list(dict.fromkeys(reasons)))
-        finer, allowance = _below_noise(context, reference, origin.drift_multiple)
-        allowed = probes if allowance == 1 else probes.widened(allowance)
+        finer, allowances = _below_noise(context, reference, origin.drift_multiple)
+        allowed = {phase: probes.widened(factor) for phase, factor in allowances.items() if factor > 1}
         findings = [
-            _gravest([check_drift(allowed, each, phase, origin.drift_multiple, quantiser) for each in rounds])
+            _gravest(
+                [
+                    check_drift(allowed.get(phase, probes), each, phase, origin.drift_multiple, quantiser)
+                    for each in rounds
+                ]
+            )
             for phase in phases
         ]
         for moved in (moved for finding in findings for moved in finding.worst):
@@ -82,12 +87,14 @@ class DriftCheck(Check):
         return said + ([Statement("probes", None, coverage_text(result.coverage))] if result.coverage else [])
 
 
-def _below_noise(context: JudgeContext, reference: Reference, multiple: float) -> tuple[Judgement, float]:
+def _below_noise(
+    context: JudgeContext, reference: Reference, multiple: float
+) -> tuple[Judgement, Mapping[Phase, float]]:
     if reference.calibrated is None:
         note = (
             "a refresh with transformers would add signatures, routes and long probes, to see and name smaller faults"
         )
-        return Judgement(notes=[note]), 1
+        return Judgement(notes=[note]), {}
     from moeval.verdict.below_noise import judging  # scipy's sparse arrays are slow to import
 
     return judging.judge(context, multiple)

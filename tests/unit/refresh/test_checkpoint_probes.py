@@ -8,9 +8,12 @@ from safetensors.torch import load_file, save_file
 from moeval import Stack, Task, canary, gate
 from moeval.engines.checkpoint import Checkpoint, Model
 from moeval.formats.causes import Accepted
+from moeval.formats.run import UNSEEN_WEIGHTS
 from moeval.gate.case import Case
 from moeval.refresh.checkpoint import passes, recording, sharing
 from moeval.refresh.checkpoint.sharing import found_or_recorded
+from moeval.refresh.replacing import old_row
+from moeval.store.references import Store
 from moeval.util.errors import BadInput, EngineError
 from moeval.util.yamlfile import read_yaml
 
@@ -23,6 +26,11 @@ def few_short_probes(refresh, monkeypatch):
     monkeypatch.setattr(sharing, "found_or_recorded", found_or_recorded)
     for name, value in {"TOKENS": 12, "_FEWEST": 6, "_EACH_EXPERT": 1}.items():
         monkeypatch.setattr(f"moeval.refresh.checkpoint.texts.{name}", value)
+
+
+def key():
+    checkpoint, [task] = gate.load(QUICK)
+    return gate.key_of(QUICK, checkpoint, task)
 
 
 def files(repository):
@@ -50,7 +58,7 @@ def test_tasks_and_precisions_share_one_file_which_goes_with_its_last_row(reposi
 
 
 def test_a_row_keeps_what_it_accepts_and_a_damaged_file_is_named_and_recorded_again(repository, refresh):
-    refresh(*CHOICE, "--longest-probe", "0")
+    refresh("canary", "--task", "canary_choice", "--samples", "4", "--longest-probe", "0")
     row = repository / "references/canary_choice.yaml"
     row.write_text(row.read_text() + "      accept: {cause: bos, up_to: 1, reason: our front end adds one}\n")
     file = repository / "references" / origin(repository, "canary_choice")["probes"]
@@ -63,6 +71,7 @@ def test_a_row_keeps_what_it_accepts_and_a_damaged_file_is_named_and_recorded_ag
         gate.check(QUICK)
 
     assert refresh(*CHOICE, "--longest-probe", "0").exit_code == 0
+    assert read_yaml(row)["canary"][0]["num_samples"] == len(old_row(Store(row.parent), key()).items) == 4
     notes = gate.check(replace(QUICK, fault="bos_doubled")).tasks["canary_choice"].notes
     assert "accepted: bos up to 1, because: our front end adds one" in notes
     assert any(note.startswith("as accepted, in prefill: BOS doubled") for note in notes)
@@ -74,7 +83,9 @@ def test_a_row_keeps_what_it_accepts_and_a_damaged_file_is_named_and_recorded_ag
 def test_another_engine_keeps_the_probes_while_it_passes_them(repository, refresh, monkeypatch):
     refresh(*CHOICE, "--longest-probe", "0")
     by_stack = ("canary", "--task", "canary_choice", "--samples", "4", "--engine", "stack")
-    assert (refresh(*by_stack).exit_code, files(repository)) == (0, ["bfloat16", "probes"])
+    with monkeypatch.context() as as_a_server:
+        as_a_server.setattr("moeval.gate.driving.weights_of", lambda *_: UNSEEN_WEIGHTS)
+        assert (refresh(*by_stack).exit_code, files(repository)) == (0, ["bfloat16", "probes"])
     opened = Stack.open
     monkeypatch.setattr(Stack, "open", lambda *given, **_: opened(*given, fault="bos_doubled"))
     assert "it fails against the old row" in refresh(*by_stack).output

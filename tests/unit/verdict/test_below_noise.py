@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from moeval.formats import top_k
 from moeval.formats.causes import Accepted
 from moeval.verdict.judge import judge
 from unit.verdict import builders
@@ -30,6 +31,10 @@ def on_the_tasks_probes(ratio):
 
 def judged(changes, *, decode=None, bias=0.0, accept=(), on_tasks=1.0, **engine):
     logprobs = scored(changes, **engine) + (scored(decode, "decode") if decode is not None else [])
+    return judged_as(logprobs, bias, accept, on_tasks)
+
+
+def judged_as(logprobs, bias=0.0, accept=(), on_tasks=1.0):
     run = on_the_tasks_probes(on_tasks).model_copy(
         update={"checkpoint_logprobs": logprobs, "checkpoint_probes": stored(bias).probes.digest}
     )
@@ -177,6 +182,21 @@ def test_accepting_one_cause_hides_no_other(other, kind):
 
 def test_the_tasks_probes_are_allowed_what_an_accepted_cause_explains_and_no_more():
     accept, fault = accepting("top_k", 1), HEALTHY + along(TOO_FEW, 1)
-    assert judged(fault, accept=accept, on_tasks=5).outcome == "PASS"
-    assert judged(fault, accept=accept, on_tasks=15).outcome == "REGRESSION"
+    assert judged(fault, decode=fault, accept=accept, on_tasks=5).outcome == "PASS"
+    assert judged(fault, decode=HEALTHY, accept=accept, on_tasks=5).outcome == "REGRESSION"
+    assert judged(fault, decode=fault, accept=accept, on_tasks=15).outcome == "REGRESSION"
     assert judged(HEALTHY, accept=accept, on_tasks=5).outcome == "REGRESSION"
+
+
+def test_an_accepted_cause_hides_neither_garbage_at_length_nor_a_smaller_mistake():
+    fallen = np.where(from_length(2048, 1) != 0, -np.abs(noise(6, 500)), 0)
+    assert failed(judged(HEALTHY + along(ROUTED, 5) + fallen, accept=accepting("routed_scale", 0.02))) == ["length"]
+    both = HEALTHY + along(TOO_FEW, 1) + along(ATTENTION, 15)
+    assert said(judged(both, accept=accepting("top_k", 1))) == ["attention scale about 3% too high"]
+
+
+def test_a_long_probe_whose_lists_say_nothing_is_judged_by_its_own_token():
+    unnamed = top_k.pack([{top_k.UNIDENTIFIED: -0.01, 99: -9.0}] * 48, 20)
+    garbage = {"top": unnamed, "logprobs": [-14.0] * 48}
+    logprobs = [each.model_copy(update=garbage) if "/2048/" in each.id else each for each in scored(HEALTHY)]
+    assert said(judged_as(logprobs)) == ["drift from 2,048 tokens (1,024 passed)"]

@@ -159,7 +159,9 @@ def _lightest_left_out(model: Any) -> list[Change]:
 def _activation(model: Any, name: str) -> list[Change]:
     other, sample = ACT2FN[name], torch.linspace(-3, 3, 13)
     own = (experts for experts in experts_modules(model) if hasattr(experts, "act_fn"))
-    return [Change(experts, "act_fn", other) for experts in own if not experts.act_fn(sample).equal(other(sample))]
+    differing = (experts for experts in own if not experts.act_fn(sample).equal(other(sample)))
+    # A module's attribute cannot go from a function to a module and back.
+    return [Change(e, "act_fn", other if isinstance(e.act_fn, torch.nn.Module) else other.forward) for e in differing]
 
 
 def _setting(model: Any, name: str, value: float) -> list[Change]:

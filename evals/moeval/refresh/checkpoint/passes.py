@@ -81,7 +81,7 @@ def exact(streamed: StreamedModel, texts: Texts, bos: int | None, stage: str, pr
         if np.isfinite(centred).all() and np.abs(centred).mean() > _FAINTEST:
             signatures.append(Signature(mistake, rows, centred))
     ids, norms = (_at_read_places(short, each) for each in ([r.ids for r in routes], [r.norms for r in routes]))
-    shares = norms / np.median(norms, axis=(0, 2), keepdims=True).clip(1e-30)
+    shares = norms / np.median(norms, axis=(0, 2), keepdims=True).clip(1e-30) if norms.size else norms
     return Exact(_joined([readings[row] for row in sorted(readings)]), ids, shares, signatures)
 
 

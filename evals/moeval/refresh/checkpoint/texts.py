@@ -12,6 +12,7 @@ from moeval.engines.protocol import Engine
 from moeval.engines.transformers.config import TransformersConfig
 from moeval.formats.checkpoint_probes import Texts
 from moeval.formats.requests import Generate, Tokens
+from moeval.formats.top_k import ASKED_FOR
 from moeval.gate.asking import ask
 from moeval.refresh import probes
 from moeval.util.errors import Unnamed
@@ -60,8 +61,9 @@ def openings(checkpoint: Checkpoint) -> list[Tokens]:
     experts, top_k = (_stated(config, names) for names in (_EXPERTS, _TOP_K))
     count = max(_FEWEST, _EACH_EXPERT * experts // (top_k * TOKENS))
     written = yaml.safe_load(Path(__file__).with_name("openings.yaml").read_bytes())[:count]
-    fit = config.max_position_embeddings > _PROMPT_TOKENS + TOKENS
-    return [tuple(checkpoint.tokenizer(text).input_ids[:_PROMPT_TOKENS]) for text in written] if fit else []
+    prompts = list(filter(None, (tuple(checkpoint.tokenizer(text).input_ids[:_PROMPT_TOKENS]) for text in written)))
+    fits = config.max_position_embeddings > _PROMPT_TOKENS + TOKENS and config.vocab_size >= ASKED_FOR
+    return prompts if fits and len(prompts) > 1 else []
 
 
 def assemble(checkpoint: Checkpoint, short: Sequence[tuple[Tokens, Tokens]], longest: int) -> Texts:
@@ -75,7 +77,7 @@ def assemble(checkpoint: Checkpoint, short: Sequence[tuple[Tokens, Tokens]], lon
     words = [token for token, text in zip(seen, spelt, strict=True) if text.isascii() and text.strip()]
     first = tokenizer("a").input_ids
     return Texts(
-        start=tuple(first[:1]) if first[0] in special else (),
+        start=tuple(token for token in first[:1] if token in special),
         short=list(short),
         seed=_SEED,
         longest=longest,

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Collection, Generator, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from moeval.formats.requests import Reply
@@ -38,10 +39,13 @@ def _ask(context: AskContext, stored: "CheckpointProbes", silent: Collection[Pha
     skipped = "the engine's limit is shorter" if len(held) < len(probes) else None
     if context.capabilities.prefills_each_token:
         long, skipped = [], "the engine would read a whole prompt again for each of their tokens"
-    # A server's limit shows only when it refuses, so there each length has its own round.
+    if context.max_length < sys.maxsize:
+        with suppress(Refused):
+            scored, long = scored + (yield from _round(stored, long, phases, refusable=True)), []
+    # Where the limit shows only by a refusal, each length has its own round.
     by_length = [[p for p in long if p.length == length] for length in sorted({p.length or 0 for p in long})]
     try:
-        for chosen in by_length if context.max_length == sys.maxsize else [long]:
+        for chosen in by_length:
             scored += yield from _round(stored, chosen, phases, refusable=True)
     except Refused as refusal:
         skipped = f"the engine refused the next: {refusal}"

@@ -14,19 +14,20 @@ SMALLEST = {
     "routed_scale": 0.005,
     "shared_scale": 0.005,
     "attention_scale": 0.01,
-    "rope": 0.05,
+    "rope": 0.03,
     "norm_epsilon": 0.5,
     "logit_scale": 0.01,
     "layer": 0.05,
     "rank": 0.05,
 }
 SMALLEST_OF_A_WHOLE = 0.5
-SMALLEST_OF_THE_NOISE = 0.1
+SMALLEST_OF_THE_NOISE = 0.07
 HEALTHY_MULTIPLE = 2  # of the healthy implementations' own estimates, since another's bias can have either sign
 ERRORS = 7.5  # five standard errors of an engine at 1.5 times the noise floor
 PARTS = ("layer", "rank")
 _ON_THE_LOGITS = ("logit_scale", "soft_cap")
 _FIT_NEAR, _FIT_FAR = 0.15, 0.5  # the least that names a cause, at the noise floor and far above it
+_FLATTENING, _FIT_ON_THE_LOGITS = 1.5, 0.8  # past this level, any harm looks somewhat like flatter logits
 _FEWEST_ROWS, _CLIPPED_AT, _STEP = 48, 3, 0.002
 
 
@@ -66,6 +67,8 @@ class Estimate:
     @property
     def fits(self) -> bool:
         """Near the noise, half of what a mistake adds is routers that it tips, and engines' own noise varies too."""
+        if self.mistake.kind in _ON_THE_LOGITS and self.level > _FLATTENING:
+            return self.fit >= _FIT_ON_THE_LOGITS
         return self.fit >= _FIT_FAR - (_FIT_FAR - _FIT_NEAR) / max(self.level, 1)
 
     def agreement(self, rows: np.ndarray) -> float:

@@ -13,10 +13,11 @@ from moeval.verdict.below_noise.moves import Moves
 
 FEWEST_TOKENS = 16  # that use an expert, for it to be tested
 LEAST_SCORE = 8.0
+LEAST_EXCESS = 0.4  # the smallest effect: what its tokens' squared level has over the others'
 SPREAD = 0.4  # of a healthy token's log size, about what is known to move it
 FEWEST_ROWS = 512
 _FROM_ONE_PROBE = 3.0
-_RUNNERS_UP = 2
+_CANDIDATES, _RUNNERS_UP = 5, 2
 _NOISIEST = 2  # times the noise floor; past it, the drift check fails by size
 
 
@@ -33,13 +34,14 @@ class Group(NamedTuple):
 class Scan:
     group: Group  # the one that stands out most
     score: float
+    clarity: float  # the same in units of this run's own spread, which a fault in every token widens
     heavy: float  # the level of the tokens that take most from it
     others: float  # and of those that take least
     runners_up: list[tuple[Group, float]]
 
     @property
     def failed(self) -> bool:
-        return self.score > LEAST_SCORE
+        return self.score > LEAST_SCORE and self.heavy**2 - self.others**2 > LEAST_EXCESS
 
 
 @functools.lru_cache(maxsize=2)
@@ -61,6 +63,8 @@ def _leaning(probes: CheckpointProbes) -> tuple[list[Group], sparse.csc_array]:
 
 def usable_share(probes: CheckpointProbes, read: np.ndarray) -> float:
     depth, count = probes.routes.shape[1], probes.header.experts
+    if not depth:
+        return 0.0
     pairs = probes.routes[read] + count * np.arange(depth)[:, None]
     return float((np.bincount(pairs.ravel(), minlength=depth * count) >= FEWEST_TOKENS).mean())
 
@@ -84,14 +88,21 @@ def scan(moves: Moves, probes: CheckpointProbes, allowance: float = 1) -> Scan |
     variance = (leaning**2).sum(0) - ((leaning.T @ known) ** 2).sum(1)
     weights = ((leaning > 0).sum(0) >= FEWEST_TOKENS) / (SPREAD * np.sqrt(variance.clip(1e-6)))
     # Noise on every token flattens a contrast of logarithms by this much, and must not hide a fault.
-    weights *= (1 + np.clip(moves.level(rows) / allowance, 1, _NOISIEST) ** 2) / 2
-    by_probe = (sparse.csr_array((residual, (probe, np.arange(len(rows))))) @ leaning).toarray() * weights
+    flattening = (1 + np.clip(moves.level(rows) / allowance, 1, _NOISIEST) ** 2) / 2
+    by_probe = (sparse.csr_array((residual, (probe, np.arange(len(rows))))) @ leaning).toarray() * weights * flattening
     # One router that tips moves the rest of its probe, so no probe or two can fail an engine.
     scores = np.minimum(by_probe, _FROM_ONE_PROBE).sum(0)
 
     ranking = np.where(scores > LEAST_SCORE, by_probe.sum(0), scores)
-    best, *next_best = np.argsort(-ranking)[: 1 + _RUNNERS_UP]
-    taken = leaning[:, [best]].toarray()[:, 0]
-    heavy = taken >= max(np.median(taken[taken > 0]) if taken.any() else 0, np.quantile(taken, 0.85))
-    most, least = (moves.level(rows[chosen]) / allowance for chosen in (heavy, taken <= np.quantile(taken, 0.25)))
-    return Scan(groups[best], float(ranking[best]), most, least, [(groups[i], float(ranking[i])) for i in next_best])
+    order = np.argsort(-ranking)[:_CANDIDATES]
+
+    def about(index: int) -> Scan:
+        taken = leaning[:, [index]].toarray()[:, 0]
+        heavy = taken >= max(np.median(taken[taken > 0]) if taken.any() else 0, np.quantile(taken, 0.85))
+        most, least = (moves.level(rows[chosen]) / allowance for chosen in (heavy, taken <= np.quantile(taken, 0.25)))
+        clarity = float(by_probe[:, index].sum() * SPREAD / (flattening * max(residual.std(), 1e-9)))
+        others = [(groups[other], float(ranking[other])) for other in order if other != index][:_RUNNERS_UP]
+        return Scan(groups[index], float(ranking[index]), clarity, most, least, others)
+
+    scans = (about(index) for index in order if ranking[index] > LEAST_SCORE)
+    return next((scan for scan in scans if scan.failed), None) or about(order[0])

@@ -32,8 +32,12 @@ def of_directions(phases: Phases) -> StatedFinding | None:
 def _reach(estimates: Sequence[Estimate]) -> str:
     slopes = {e.mistake.kind: e for e in estimates if e.mistake.slope and e.mistake.kind in _SHOWN}.values()
     sizes = [f"{e.mistake.what} {factor_of(e.mistake, e.limit + e.margin) - 1:.1%}" for e in slopes]
-    count = len({estimate.mistake.kind for estimate in estimates} - set(PARTS))
-    return f"none of {count} known mistakes" + f"; smallest detectable: {', '.join(sizes)}" * bool(sizes)
+    kinds = {estimate.mistake.kind for estimate in estimates} - set(PARTS)
+    # A slope is of use if it shows a value ten times too high, and a whole mistake if it shows itself.
+    reach = ((e.mistake, e.limit + e.margin) for e in estimates)
+    seen = {m.kind for m, least in reach if (factor_of(m, least) <= 10 if m.slope else least <= 1)} & kinds
+    text = f"none of {len(seen)} known mistakes" + f"; smallest detectable: {', '.join(sizes)}" * bool(sizes)
+    return text + f"; no power for {', '.join(sorted(kinds - seen))}" * bool(kinds - seen)
 
 
 def of_experts(phases: Phases, count: int, causes: Sequence[Cause]) -> StatedFinding | None:
@@ -77,5 +81,5 @@ def of_length(phases: Phases, accepted_up_to: float) -> tuple[StatedFinding | No
         for phase, own in tested.items()
     ]
     finding = StatedFinding(failed=True, label="length", text=f"{text}; {reach}", details=details, figures=figures)
-    itself = highest > _LENGTH_ITSELF * max(own.level for own in phases.values())
+    itself = bool(passed) and highest > _LENGTH_ITSELF * max(own.level for own in phases.values())
     return finding, [Cause(kind="length", text=text, length=first, size=round(highest, 1))] * itself

@@ -1,5 +1,6 @@
 """Judges an engine's replies to a checkpoint's probes, in both phases."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ _QUIET = 0.6
 
 class Judged(NamedTuple):
     judgement: Judgement
-    allowance: float = 1  # how many times the noise floor the accepted causes explain
+    allowances: Mapping[Phase, float] = {}  # how many times the noise floor the accepted causes explain
 
 
 def summary(probes: CheckpointProbes) -> str:
@@ -57,7 +58,7 @@ def judge(context: JudgeContext, multiple: float) -> Judged:
         why = run.long_skipped or "the engine revealed too few of their log-probabilities"
         notes.append(f"the long probes{f' past {tested:,} tokens' * bool(tested)} were skipped: {why}")
     judgement = Judgement(stated=list(filter(None, found)), notes=notes, causes=causes + by_length)
-    return Judged(judgement, max((own.allowance for own in phases.values()), default=1))
+    return Judged(judgement, {phase: own.allowance for phase, own in phases.items()})
 
 
 def _causes(phases: findings.Phases, count: int) -> list[Cause]:

@@ -26,23 +26,20 @@ class Lengths(NamedTuple):
 
 def lengths(moves: Moves, probes: Sequence[ProbeText], multiple: float) -> Lengths | None:
     """Each length is tested alone, and together with all the longer ones. The limits are fixed, so it is monotone."""
-    long = [probe for probe in probes if probe.length]
-    sizes, known, spread = np.vstack([moves.sizes, moves.healthy_sizes]), moves.read, SPREAD
-    if not any(known[probe.rows].sum() >= _FEWEST_ROWS for probe in long):
-        known, spread = np.isfinite(moves.own[0]), SPREAD_WITHOUT_LISTS
-        sizes = np.abs(log_odds(np.nan_to_num(moves.own)) - log_odds(moves.own_expected)) + _ODDS_RESOLUTION
-    if not (long := [probe for probe in long if known[probe.rows].sum() >= _FEWEST_ROWS]):
+    long, revealed = [probe for probe in probes if probe.length], np.isfinite(moves.own[0])
+    listed = [p for p in long if moves.read[p.rows].sum() >= max(_FEWEST_ROWS, revealed[p.rows].sum() / 2)]
+    # Where the lists are absent, or name too few tokens, there is still the probe's own token.
+    unlisted = [p for p in long if p not in listed and revealed[p.rows].sum() >= _FEWEST_ROWS]
+    if not (listed or unlisted):
         return None
-    means = np.array([np.log(sizes[:, probe.rows][:, known[probe.rows]]).mean(1) for probe in long])
-    # A probe on which the healthy runs were lucky is given the floor of the others.
-    floors = means[:, 1:].mean(1)
-    ratios, own = (
-        means[:, 0] - np.maximum(floors, max(floors.mean(), math.log(_LEAST_FLOOR))),
-        np.array([probe.length for probe in long]),
-    )
+    in_odds = np.abs(log_odds(np.nan_to_num(moves.own)) - log_odds(moves.own_expected)) + _ODDS_RESOLUTION
+    sizes = np.vstack([moves.sizes, moves.healthy_sizes])
+    ratios = np.array([*_log_levels(listed, sizes, moves.read), *_log_levels(unlisted, in_odds, revealed)])
+    spreads = np.repeat([SPREAD, SPREAD_WITHOUT_LISTS], [len(listed), len(unlisted)])
+    own = np.array([probe.length for probe in listed + unlisted])
 
     def limit(chosen: np.ndarray) -> float:
-        return math.log(multiple) + ERRORS * spread / math.sqrt(chosen.sum())
+        return math.log(multiple) + ERRORS * float(np.linalg.norm(spreads[chosen])) / chosen.sum()
 
     def fails(chosen: np.ndarray) -> bool:
         return bool(ratios[chosen].mean() > limit(chosen))
@@ -51,3 +48,13 @@ def lengths(moves: Moves, probes: Sequence[ProbeText], multiple: float) -> Lengt
     failing = [length for length in levels if fails(own == length) or fails(own >= length)]
     first = next((length for length in failing if levels[length] > _RAISED), min(failing, default=None))
     return Lengths(levels, math.exp(limit(own == own.max())), first)
+
+
+def _log_levels(probes: Sequence[ProbeText], sizes: np.ndarray, known: np.ndarray) -> list[float]:
+    """`sizes` has the engine's first, and then each healthy implementation's."""
+    if not probes:
+        return []
+    means = np.array([np.log(sizes[:, probe.rows][:, known[probe.rows]]).mean(1) for probe in probes])
+    # A probe on which the healthy runs were lucky is given the floor of the others.
+    floors = means[:, 1:].mean(1)
+    return (means[:, 0] - np.maximum(floors, max(floors.mean(), math.log(_LEAST_FLOOR)))).tolist()

@@ -14,6 +14,7 @@ _PLAIN = 0.7  # an agreement that leaves room for nothing else
 _TWINS = 0.9  # of the best agreement
 _CONTRAST_OF_ONE, _CONTRAST_OF_MANY = 1.5, 1.3  # every token takes something from a group of many experts
 _NEARLY_HEALTHY = 1.25
+_CLEAR, _CLEAR_AMONG_HEALTHY = 14, 6.5
 _LEAST_LOST, _LEAST_AGREEMENT, _LEAD = 0.25, 0.1, 3  # for a layer or rank that adds something wrong
 
 
@@ -23,13 +24,19 @@ def causes(estimates: Sequence[Estimate], scan: Scan | None, experts: int) -> li
     named = list(map(cause_of, fitting))
     if fitting and fitting[0].agreement(fitting[0].rows) >= _PLAIN:
         return named
-    if scan and scan.failed:
-        one = scan.group.layer is not None and scan.group.expert is not None
-        apart = scan.heavy >= (_CONTRAST_OF_ONE if one else _CONTRAST_OF_MANY) * scan.others
-        # A mistake in every token also moves some experts' tokens more than the rest.
-        if apart or (scan.others < _NEARLY_HEALTHY and scan.heavy > scan.others and not fitting):
-            return [_stands_out(scan, experts), *named]
+    if scan and scan.failed and _stands_alone(scan, rivalled=bool(fitting)):
+        found = _stands_out(scan, experts)
+        sized = [c for c in named if (c.kind, c.layer, c.rank) == (found.kind, found.layer, found.rank)]
+        return list(dict.fromkeys([*(sized or [found]), *named]))
     return named or _harmed_part(estimates)
+
+
+def _stands_alone(scan: Scan, *, rivalled: bool) -> bool:
+    """A mistake in every token also moves some experts' tokens more than the rest."""
+    if scan.others < _NEARLY_HEALTHY and not rivalled:
+        return scan.clarity >= _CLEAR_AMONG_HEALTHY
+    one = scan.group.layer is not None and scan.group.expert is not None
+    return scan.clarity >= _CLEAR and scan.heavy >= (_CONTRAST_OF_ONE if one else _CONTRAST_OF_MANY) * scan.others
 
 
 def cause_of(estimate: Estimate) -> Cause:

@@ -16,7 +16,7 @@ from moeval.verdict.below_noise.moves import Moves
 from moeval.verdict.drift_rules import CONFIDENCE, TAIL_PROBES
 
 _FEWEST_PROBES, _OUTLIER = 16, 10
-_TIPPED = 2.5  # a mistake also tips routers, so its whole change has up to this many times its signature's energy
+_TIPPED = 1.5  # the routers that a mistake tips add up to this many times its signature's energy
 
 
 class Measured(NamedTuple):
@@ -42,21 +42,24 @@ class Measured(NamedTuple):
 
 def measure(moves: Moves, probes: CheckpointProbes, multiple: float, accepted: Sequence[Accepted] = ()) -> Measured:
     short = np.arange(len(probes.routes))
-    level, allowance, taken_out = moves.level(short), 1.0, []
+    level, taken_out = moves.level(short), []
+    allowance = left = 1.0  # how many times the noise floor the accepted causes explain: whole, and once taken out
     estimates = directions.estimates(moves, probes.signatures, len(short))
     for each in accepted:
-        found = [estimate for estimate in estimates if estimate.mistake.kind == each.cause and estimate.failed]
+        found = [e for e in estimates if e.mistake.kind == each.cause and e.failed and e.fits]
         best = max(found, key=lambda estimate: estimate.agreement(estimate.rows), default=None)
         if best and _least_size(best) <= each.up_to:
-            explained = math.sqrt(allowance**2 + _TIPPED * allowance**2 * best.explained / best.noise)
-            allowance, moves = max(1, min(explained, level)), _without(moves, best, len(short))
-            estimates = directions.estimates(moves, probes.signatures, len(short), allowance)
+            added = left**2 * best.explained / best.noise
+            moves = _without(moves, best, len(short))
+            allowance = max(1, min(math.sqrt(allowance**2 + (1 + _TIPPED) * added), level))
+            left = max(1, min(math.sqrt(left**2 + _TIPPED * added), moves.level(short)))
+            estimates = directions.estimates(moves, probes.signatures, len(short), left)
             estimates = [estimate for estimate in estimates if estimate.mistake.kind != each.cause]
             taken_out.append(best)
-    scan = experts.scan(moves, probes, allowance)
+    scan = experts.scan(moves, probes, left)
     tested = experts.usable_share(probes, moves.read[short]) if scan else 0.0
     lengths = length.lengths(moves, probes.header.texts.probes, multiple * allowance)
-    too_large = _too_large(moves, probes, multiple * allowance)
+    too_large = _too_large(moves, probes, multiple * left)
     return Measured(level, too_large, estimates, scan, tested, lengths, taken_out, allowance)
 
 
@@ -82,4 +85,4 @@ def _without(moves: Moves, estimate: Estimate, short_rows: int) -> Moves:
     changes[signature.rows] -= estimate.amount * signature.changes
     if signature.rows[0] < short_rows:
         kept[signature.rows[-1] + 1 : short_rows] = False
-    return replace(moves, changes=changes, listed=moves.listed & kept, compared=moves.listed & kept)
+    return replace(moves, changes=changes, listed=moves.listed & kept, compared=moves.compared & kept)

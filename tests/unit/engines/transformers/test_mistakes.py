@@ -79,3 +79,18 @@ def test_a_long_text_gives_the_same_by_blocks_and_never_makes_a_whole_mask(kind,
         by_blocks = passes.scores(model, texts, tokens, "", silent)
     assert np.allclose(whole.logprobs, by_blocks.logprobs, atol=2e-4)
     assert max(queries) == 60
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "layers"),
+    [
+        ("llama", {}, 0),
+        ("lfm2_moe", tiny.QWEN | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1}, 1),
+    ],
+)
+def test_dense_and_hybrid_models_get_what_applies_to_them(kind, shape, layers, monkeypatch):
+    monkeypatch.setitem(tiny.SHAPES, kind, shape)
+    with streamed(kind) as model:
+        exact = passes.exact(model, TEXTS, 1, "", silent)
+    assert exact.routes.shape[1] == layers
+    assert {"attention_scale", "rope", "bos"} <= {signature.mistake.kind for signature in exact.signatures}
