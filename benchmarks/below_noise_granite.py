@@ -5,11 +5,13 @@ That is a part of what `--quick` asks, and any failure in it fails the whole. `q
 python benchmarks/below_noise_granite.py causes     three mistakes, through the stack and edited on disk
 python benchmarks/below_noise_granite.py experts    drawn experts, dead and halved
 python benchmarks/below_noise_granite.py healthy    other settings of the stack
+python benchmarks/below_noise_granite.py vllm       the program that VLLM names
 python benchmarks/below_noise_granite.py quick      a checkpoint with its experts renumbered; needs GSM8K
 """
 
 import json
 import random
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -155,6 +157,17 @@ def healthy() -> None:
     for name, own in settings.items():
         with Stack(device="cpu", max_seq_len=256, **own).open(Checkpoint(GRANITE)) as session:
             trial(session, key, name, False)
+
+
+@app.command()
+def vllm() -> None:
+    sys.path.append(str(ROOT / "tests"))
+    from servers import launch
+
+    checkpoint = Checkpoint(GRANITE)
+    server = launch.vllm(checkpoint.folder, "--max-model-len", "256", startup_timeout=1800, timeout=3600)
+    with server.open(checkpoint, strict=True) as session:
+        trial(session, case_of(GRANITE)[1], "vLLM", False)
 
 
 @app.command()
