@@ -5,7 +5,17 @@ from typing import Annotated
 
 import typer
 
-from moeval.cli.options import Checks, FailFast, Json, Quick, takes_case, with_checks
+from moeval.cli.options import (
+    BaselineUrl,
+    Checks,
+    FailFast,
+    Json,
+    NoiseFloor,
+    Quick,
+    takes_case,
+    with_baseline,
+    with_checks,
+)
 from moeval.gate.case import Case
 from moeval.report import terminal
 from moeval.util.files import require_writable, write_atomically
@@ -36,10 +46,12 @@ def check(
     quick: Quick = False,
     checks: Checks = None,
     fail_fast: FailFast = False,
+    baseline_url: BaselineUrl = None,
+    noise_floor: NoiseFloor = None,
     json: Json = False,
 ) -> None:
     """Measure a model, and judge it against its references."""
-    case = with_checks(case, quick, checks, fail_fast)
+    case = with_baseline(with_checks(case, quick, checks, fail_fast), baseline_url, noise_floor)
     from moeval import gate
 
     with bars() as progress:

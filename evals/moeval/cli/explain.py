@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from moeval.cli.options import Checks, FailFast, Json, Quick, takes_case, with_checks
+from moeval.cli.options import (
+    BaselineUrl,
+    Checks,
+    FailFast,
+    Json,
+    NoiseFloor,
+    Quick,
+    takes_case,
+    with_baseline,
+    with_checks,
+)
 from moeval.gate.case import Case
 from moeval.report.terminal import printable
 from moeval.util.progress import bars
@@ -18,10 +28,16 @@ if TYPE_CHECKING:
 
 @takes_case()
 def explain(
-    case: Case, quick: Quick = False, checks: Checks = None, fail_fast: FailFast = False, json: Json = False
+    case: Case,
+    quick: Quick = False,
+    checks: Checks = None,
+    fail_fast: FailFast = False,
+    baseline_url: BaselineUrl = None,
+    noise_floor: NoiseFloor = None,
+    json: Json = False,
 ) -> None:
     """Name a failure's cause: on the stack, the settings that it takes and the first module that goes wrong too."""
-    case = with_checks(case, quick, checks, fail_fast)
+    case = with_baseline(with_checks(case, quick, checks, fail_fast), baseline_url, noise_floor)
     from moeval.diagnose.explain import search
 
     with bars() as progress:

@@ -13,11 +13,13 @@ from moeval import canary
 from moeval.engines.built_in import ENGINES
 from moeval.engines.checkpoint import Model
 from moeval.engines.protocol import Engine
+from moeval.engines.server.config import ServerConfig
 from moeval.engines.server.spec import Server
 from moeval.formats.task import Task, spelt_as_built_in
 from moeval.gate.case import DEFAULT_REFERENCES, Case, data_from_environment, no_reference_from_environment
 from moeval.util import importing, settings
 from moeval.util.errors import BadInput, EngineError, first_line, suggestion
+from moeval.util.schema import parse
 from moeval.verdict import accepting, registry, selection
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -26,6 +28,11 @@ Checks = Annotated[
     str | None, Option(help=f"The checks to run, of {', '.join([*registry.names(), *selection.GROUPS])}.")
 ]
 FailFast = Annotated[bool, Option("--fail-fast", help="End the case at its first failed check.")]
+BaselineUrl = Annotated[str | None, Option(help="A running server to judge against, in place of stored references.")]
+NoiseFloor = Annotated[
+    float | None,
+    Option("--noise-floor", "--healthy-distance", help="In nats, for --baseline-url. Default: the row's, if any."),
+]
 Command = Callable[..., None]
 _SELECTING = ("samples", "items")
 
@@ -81,6 +88,22 @@ def with_checks(case: Case, quick: bool, checks: str | None, fail_fast: bool) ->
         names = [selection.QUICK] if checks is None else checks.lower().replace(",", " ").split()
         case = replace(case, checks=tuple(names))
     return replace(case, fail_fast=fail_fast)
+
+
+def with_baseline(case: Case, url: str | None, noise_floor: float | None) -> Case:
+    if url is None:
+        if noise_floor is not None:
+            raise BadInput("--noise-floor goes with --baseline-url")
+        return case
+    if not isinstance(case.engine, Server):
+        raise BadInput("--baseline-url goes with --engine server")
+    url = str(parse(ServerConfig, {"url": url}, "--baseline-url").url)
+    from moeval.refresh.baseline import BaselineServer
+    from moeval.refresh.replacing import LARGEST_NOISE_FLOOR
+
+    if noise_floor is not None and not 0 < noise_floor <= LARGEST_NOISE_FLOOR:
+        raise BadInput(f"--noise-floor is above 0 and at most {LARGEST_NOISE_FLOOR} nats; bfloat16 is often near 0.01")
+    return replace(case, baseline=BaselineServer(url, noise_floor))
 
 
 def takes_case(default_engine: str = "stack", *, needs_model: bool = True) -> Callable[[Command], Command]:

@@ -36,8 +36,9 @@ class _Settings(BaseModel, extra="allow"):
 
 
 class Checkpoint:
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, *, served: bool = False) -> None:
+        """If only servers run it, its architecture need not be one that transformers knows."""
+        self.model, self.served = model, served
 
     @cached_property
     def config(self) -> Any:
@@ -47,7 +48,8 @@ class Checkpoint:
         if not (folder / "config.json").is_file():
             raise BadInput(f"model {self.model.name!r}: {folder} has no config.json")
         try:
-            return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            unknown = _of_unknown_architecture(folder) if self.served else None
+            return unknown or AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # transformers has no one type for a wrong value
             raise BadInput(
                 f"model {self.model.name!r}: cannot load {folder / 'config.json'}: {_cause(error)}"
@@ -207,6 +209,21 @@ class Checkpoint:
             if is_disk_fault(error):
                 raise BadInput(f"model {name!r} cannot be kept in the hub's cache: {first_line(error)}") from None
             raise Unreachable(f"model {name!r} is not a folder, is not cached, and the hub did not serve it") from None
+
+
+def _of_unknown_architecture(folder: Path) -> Any:
+    """config.json as it stands, if transformers has no class for it. No code of the model's is run."""
+    from transformers import CONFIG_MAPPING, PretrainedConfig
+
+    def plain(fields: dict[str, Any]) -> Any:
+        config = PretrainedConfig()
+        vars(config).update({"eos_token_id": None, "dtype": fields.get("torch_dtype")} | fields)
+        return config
+
+    stated = parse_json(_Settings, (folder / "config.json").read_bytes(), "it").model_dump()
+    if stated.get("model_type") in CONFIG_MAPPING:
+        return None
+    return plain(stated | ({"text_config": plain(text)} if (text := stated.get("text_config")) else {}))
 
 
 def _cause(error: Exception) -> str:

@@ -184,6 +184,7 @@ class Reference:
     answers: dict[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     calibrated: "Calibrated | None" = None  # the checkpoint's own probes
+    stored: bool = True  # if not, it is a running server's, and `warnings` say all that there is to say of it
 
     @property
     def items(self) -> dict[str, Stored]:

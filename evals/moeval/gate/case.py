@@ -1,15 +1,16 @@
 """One configuration to measure or judge: everything that a child process needs to know."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 from moeval.engines.checkpoint import Model
 from moeval.engines.protocol import Engine, traits_of
 from moeval.engines.stack import autodeploy
 from moeval.formats.causes import Accepted
+from moeval.formats.evidence import Reference
 from moeval.formats.task import SAMPLING_SETTINGS, TASK_SETTINGS, Task
 from moeval.util.errors import BadInput, BadSetting, suggestion
 from moeval.util.schema import parse
@@ -17,6 +18,19 @@ from moeval.util.settings import FileSettings, Settings, flatten, merge
 from moeval.verdict import accepting, selection
 
 DEFAULT_REFERENCES = Path("references")
+
+
+class Baseline(Protocol):
+    """A running server whose answers stand in for the stored rows."""
+
+    @property
+    def url(self) -> str: ...
+
+    @property
+    def noise_floor(self) -> float | None: ...
+
+    @property
+    def references(self) -> Callable[..., dict[str, Reference | None]]: ...
 
 
 @dataclass(frozen=True)
@@ -31,6 +45,7 @@ class Case:
     extra_acc_spec: str | None = None
     fault: str | None = None
     fail_fast: bool = False
+    baseline: Baseline | None = None
     shell: str = ""  # what a printed command starts with, to have the folder and variables that a test set
     accept: tuple[Accepted, ...] = ()
 

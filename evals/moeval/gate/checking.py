@@ -39,6 +39,8 @@ def check(case: Case, progress: Progress = silent, keep: Callable[[Run], object]
     references = {name: store.find(key) for name, key in keys.items()}
     for reference in filter(None, references.values()):
         accepting.validate(accepting.of_row(reference), reference.location)
+    if case.baseline:
+        references = case.baseline.references(case, checkpoint, tasks, references, progress)
     missing = {name: notes[name] + _other_protocol(store, keys[name]) for name in keys if references[name] is None}
     # Whatever can be refused is refused before the model loads, since that is where the time goes.
     if refused := _without_reference(case, checkpoint, missing):

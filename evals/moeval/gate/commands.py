@@ -29,6 +29,8 @@ def command(verb: str, case: Case, *extra: str) -> str:
         "--samples": for_tasks.pop("samples", None),
         "--items": ",".join(for_tasks.pop("items", None) or ()),
         "--engine": None if engine == ("transformers" if verb == "refresh" else "stack") else engine,
+        "--baseline-url": judges and case.baseline and case.baseline.url,
+        "--noise-floor": judges and case.baseline and case.baseline.noise_floor,
         "--path": model.path,
         "--revision": model.revision,
         "--tokenizer": model.tokenizer and (traits_of(case.engine).tokenizer or model.tokenizer),

@@ -30,7 +30,7 @@ def load(case: Case) -> tuple[Checkpoint, list[LoadedTask]]:
     if case.references.is_file():
         raise BadInput(f"references: {case.references} is a file; give the folder that holds it")
     tokenizer = traits_of(case.engine).tokenizer or case.model.tokenizer
-    checkpoint = Checkpoint(case.model.model_copy(update={"tokenizer": tokenizer}))
+    checkpoint = Checkpoint(case.model.model_copy(update={"tokenizer": tokenizer}), served=case.baseline is not None)
     case.engine.precision(checkpoint)  # a bad model is named before any data is read
     return checkpoint, [LoadedTask(task, case.data, checkpoint.tokenizer) for task in case.tasks]
 

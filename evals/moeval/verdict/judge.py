@@ -73,6 +73,8 @@ def _measurement(run: TaskRun) -> dict[str, Any]:
 
 def _row_notes(reference: Reference) -> list[str]:
     origin, notes = reference.row.moeval, list(reference.warnings)
+    if not reference.stored:
+        return notes
     if origin is None:
         notes.append("the row is a bare number: it matches any protocol and gates the score only")
     elif origin.source == "published":

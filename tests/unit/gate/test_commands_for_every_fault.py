@@ -12,6 +12,7 @@ from moeval.gate import commands
 from moeval.refresh import probes
 from moeval.refresh.recording import Options, refresh
 from moeval.util.errors import NotFinite
+from moeval.verdict.decoding import sampled
 from pasting import follow
 from unit.engines.cases import case
 
@@ -71,11 +72,15 @@ def each_case_once(monkeypatch):
     "name",
     [pytest.param(n, marks=[pytest.mark.gpu] * (injection.GRAPHS in fault.triggers)) for n, fault in CATALOG.items()],
 )
-def test_every_printed_command_reproduces_the_fault(name, healthy):
+def test_every_printed_command_reproduces_the_fault(name, healthy, monkeypatch):
     settings = healthy.engine.settings | SETTINGS.get(name, {})
     for trigger in CATALOG[name].triggers:
         settings |= FOR_TRIGGER.get(trigger, {})
     fault = f"{name}={STRENGTHS[name]}" if name in STRENGTHS else name
+    if CATALOG[name].kind == "decoding":  # no probe shows these
+        monkeypatch.setattr(sampled, "_MOST_ROUNDS", 1)
+        monkeypatch.setattr(sampled, "_REQUESTS", 20)
+        healthy = replace(healthy, tasks=(Task("canary_math"),), checks=("decoding",))
     typed = commands.command("check", replace(healthy, engine=Stack(**settings), fault=fault))
     if name == "padding_nan":
         with pytest.raises(NotFinite):  # an error, which prints no command
