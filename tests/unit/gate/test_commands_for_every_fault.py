@@ -46,6 +46,7 @@ def healthy(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in {"TOKENS": 4, "LEAST_PROBES": 8, "_ROUNDS": 0}.items():
             patch.setattr(probes, name, value)
+        patch.setattr("moeval.refresh.checkpoint.sharing.found_or_recorded", lambda *_: None)
         for precision in ({}, FP8):
             refresh(replace(small, engine=Transformers(**small.engine.settings, **precision)), Options(probes=8))
             assert gate.check(replace(small, engine=Stack(**small.engine.settings, **precision))).outcome == "PASS"

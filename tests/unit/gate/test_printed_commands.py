@@ -237,6 +237,7 @@ def test_a_kernel_that_caps_its_rows_fails_a_test_and_then_explain_in_a_new_shel
     pytester.makepyfile(**{"tests/capped": code, "tests/test_kernel": suite})
     for name, value in {"TOKENS": 4, "LEAST_PROBES": 8, "_ROUNDS": 0}.items():
         monkeypatch.setattr(probes, name, value)
+    monkeypatch.setattr("moeval.refresh.checkpoint.sharing.found_or_recorded", lambda *_: None)
     task = Task("canary_choice", samples=64, num_fewshot=0)
     refresh(case(Transformers(device="cpu", dtype="float32"), Path("references"), task), Options(probes=8))
     tested = pytester.runpytest_inprocess("--moeval-in-process").stdout.str()
