@@ -94,7 +94,7 @@ def _below_noise(
         note = (
             "a refresh with transformers would add signatures, routes and long probes, to see and name smaller faults"
         )
-        return Judgement(notes=[note]), {}
+        return Judgement(notes=[note] * reference.stored), {}
     from moeval.verdict.below_noise import judging  # scipy's sparse arrays are slow to import
 
     return judging.judge(context, multiple)
