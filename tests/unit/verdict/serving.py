@@ -40,7 +40,7 @@ class State:
 class Simulated(Controls):
     """`fault` gives the spread of a further error. With `by_shape`, rounding is drawn anew for each state."""
 
-    max_length = 2048
+    max_length, block = 2048, BLOCK
 
     def __init__(self, fault=lambda state: 0, serving=STACK, by_shape=False, rounding=ROUNDING, seed=0):
         self.fault, self.serving, self.by_shape, self.rounding, self.seed = fault, serving, by_shape, rounding, seed
@@ -60,7 +60,7 @@ class Simulated(Controls):
         under, replies, filled = self.conditions, [], 0
         held = self.held if under.cache != "none" and self.serving.prefix_caching is not False else []
         shared = [max((len(common_prefix(r.prompt[:-1], other)) for other in held), default=0) for r in requests]
-        cached = [count // BLOCK * BLOCK for count in shared]
+        cached = [count // self.block * self.block for count in shared]
         masks, step = any(getattr(r, "allowed", ()) for r in requests), under.step_tokens or STEP
         for request, same, hit in zip(requests, shared, cached, strict=True):
             decode = isinstance(request, Generate) or request.decode

@@ -141,6 +141,13 @@ def test_an_engine_that_takes_no_caps_is_driven_there_by_its_requests(when, phas
     assert kinds(judged(observe(engine)))[0] == kind
 
 
+@pytest.mark.parametrize("counts_hits", [True, False])
+def test_a_block_that_is_larger_than_the_rows_probes_is_filled_with_others(counts_hits):
+    engine = Simulated(lambda state: GROSS * bool(state.cached), SERVER if counts_hits else Serving())
+    engine.block, engine.counters = 256, engine.counters if counts_hits else dict
+    assert kinds(judged(observe(engine, size=40))) == ["cached"]
+
+
 def test_an_older_engine_gets_only_plain_requests_and_its_conditions_are_unconfirmed():
     inner = Simulated(lambda state: GROSS * bool(state.cached))
     older = SimpleNamespace(max_length=400, answer=inner.answer, capabilities=Capabilities())

@@ -48,12 +48,13 @@ class ServerControls(Controls):
 
     @contextmanager
     def applied(self, conditions: Conditions) -> Iterator[None]:
-        taken, cold = self._cache_fields_taken, conditions.cache == "none"
+        taken, shares, sent = self._cache_fields_taken, conditions.cache != "none", itertools.count()
         if conditions.cache == "new":
             self._salt = secrets.token_hex(8)
 
         def fields() -> dict[str, Any]:
-            every = self._cache_fields(secrets.token_hex(8) if cold else self._salt, cold=cold)
+            cold = not shares or (conditions.cache == "new" and next(sent) == 0)
+            every = self._cache_fields(self._salt if shares else secrets.token_hex(8), cold=cold)
             return {field: every[field] for field in taken}
 
         self.conditions, self.client.further_fields = conditions, fields

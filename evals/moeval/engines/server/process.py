@@ -1,6 +1,7 @@
 """Starts a server on a free loopback port, and ends its process group whatever happens."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -22,7 +23,8 @@ from moeval.util.errors import BadInput, EngineError
 _HOST = "127.0.0.1"
 _GRACE_SECONDS = 10
 _POLL_SECONDS = 0.1
-_LAST_LINES, _LAST_CHARACTERS = 12, 1500
+_LAST_LINES, _LAST_CHARACTERS, _SEARCHED_LINES = 8, 1000, 400
+_AN_ERROR = re.compile(r"\w(Error|Exception): |CUDA error|GGML_ASSERT|out of memory|Segmentation fault")
 _READ_BYTES = 2**20
 # Its input closes when this process dies, even by SIGKILL, where no `finally` runs.
 _WATCHDOG = 'read line; kill -s KILL -- "-$0"'
@@ -75,7 +77,10 @@ def read_log(log: Path, start: int = 0) -> str:
 
 def log_ending(log: Path, start: int = 0) -> str:
     lines = [" ".join(line.split()) for line in read_log(log, start).splitlines() if line.strip()]
-    return f", and ends: {' | '.join(lines[-_LAST_LINES:])[-_LAST_CHARACTERS:]}" if lines else ""
+    # vLLM writes pages as it shuts down, so the cause is seldom among the last lines.
+    error = next(filter(_AN_ERROR.search, lines[-_SEARCHED_LINES:-_LAST_LINES]), None)
+    said = f", says {error!r:.300}" if error else ""
+    return f"{said}, and ends: {' | '.join(lines[-_LAST_LINES:])[-_LAST_CHARACTERS:]}" if lines else ""
 
 
 def _open_log(log: Path | None) -> IO[str]:

@@ -7,6 +7,7 @@ from moeval.formats.result import StatedFinding
 from moeval.util.schema import parse
 from moeval.verdict.check import AskContext, Check, JudgeContext, Judgement, Needs, NotChecked, Rounds
 from moeval.verdict.consistency import naming, rules
+from moeval.verdict.consistency.blocks import with_true_block
 from moeval.verdict.consistency.conditions import CONDITIONS
 from moeval.verdict.consistency.differences import Observed, Series
 from moeval.verdict.consistency.search import Search
@@ -26,7 +27,8 @@ class ConsistencyCheck(Check):
     def ask(self, context: AskContext) -> Rounds:
         if not context.capabilities.phases:
             raise NotChecked("the engine gives no log-probabilities of tokens")
-        observed = yield from Search(context).run()
+        serving, spent = yield from with_true_block(context)
+        observed = yield from Search(context._replace(serving=serving), spent).run()
         if not observed.series:
             raise NotChecked("the engine revealed none of the probes' log-probabilities")
         return observed.model_dump(mode="json", exclude_none=True)

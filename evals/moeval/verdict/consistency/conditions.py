@@ -19,6 +19,7 @@ class Condition(NamedTuple):
 
 
 _CACHED = ("cached_at_edge", "cached_off_edge")
+_LARGE_BLOCK = 256  # where the size is not known, one condition has prompts that fill even this
 _CHUNKED = ("chunked", "long_prompt", "full_step")
 # In the order in which causes are named.
 CONDITIONS = {
@@ -27,7 +28,7 @@ CONDITIONS = {
     "cached_off_edge": Condition("cached", "with a cached prefix that ends off a block's edge"),
     "chunked": Condition("chunked", "in chunked prefill"),
     "decode": Condition("decode", "in decode, against prefill", ("chunked",)),
-    "long_prompt": Condition("chunked", "in the chunked prefill of a long prompt", ("decode",)),
+    "long_prompt": Condition("chunked", "in the chunked prefill of a long prompt", ("decode", *_CACHED)),
     "crowd": Condition("crowd", "in a crowd", ("chunked", "long_prompt")),
     "full_step": Condition("chunked", "in chunked prefill, where a full step cuts the prompt", ("chunked", "crowd")),
     "small_steps": Condition("small_steps", "in steps of 1 to 3 tokens", ("chunked", "crowd")),
@@ -49,6 +50,7 @@ class Test(NamedTuple):
     traffic: Traffic
     confirmed_by: Callable[[Risen], bool] | None = None  # None where the requests alone make it so
     fillers: int = 0  # the tokens that each probe costs beyond its own
+    prompts_over: int = 0  # tokens; a shorter one would not be cached
 
 
 def explainers(name: str) -> tuple[str, ...]:
@@ -64,12 +66,14 @@ def tests_for(texts: Texts) -> tuple[list[Test], dict[str, str]]:
     serving, phases = texts.serving, texts.context.capabilities.phases
     tests: list[Test] = []
     left_out: dict[str, str] = {}
+    prompts_over = dict.fromkeys((*_CACHED, "cached_crowd", "evicted"), texts.block)
+    prompts_over["cached_at_edge"] = serving.block_tokens or _LARGE_BLOCK
 
     def add(name: str, phase: Phase, how: Traffic, by: Callable[[Risen], bool] | None, unless: str = "") -> None:
         if unless or phase not in phases:
             left_out.setdefault(name, unless or f"the engine gives no log-probabilities in {phase}")
         else:
-            tests.append(Test(name, phase, phase, how, by))
+            tests.append(Test(name, phase, phase, how, by, prompts_over=prompts_over.get(name, 0)))
 
     def rose(counter: CounterName, above: int = 0) -> Callable[[Risen], bool]:
         return lambda risen: risen.get(counter, 0) > above

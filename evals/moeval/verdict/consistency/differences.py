@@ -32,6 +32,7 @@ class Floors(NamedTuple):
 # Without a row: Granite 3.1 1B-A400M's in bfloat16, the noisiest of the shipped rows, and multiples of it.
 _ASSUMED = Floors(0.0156, 0.115, 0.133)
 _IN_FLOAT32, _QUANTISED = 0.1, 3.0
+_OTHER_TEXT = 2.0  # times a row's floors, for a probe that is not the row's
 
 
 class Trial(Frozen):
@@ -81,13 +82,11 @@ def assumed_floors(precision: Precision) -> Floors:
 
 
 def row_floors(text: Text, row: Probes, assumed: Floors) -> Floors:
-    assert text.stored
     tops = [probe.floor_top_k for probe in row.probes if probe.floor_top_k is not None]
-    return Floors(
-        max(text.stored.floor_logprob, fmean(probe.floor_logprob for probe in row.probes)),
-        max(text.stored.floor_top_k or 0, fmean(tops)) if tops else assumed.top_k,
-        row.floor_p99,
-    )
+    logprob, top = fmean(probe.floor_logprob for probe in row.probes), fmean(tops or [assumed.top_k])
+    if own := text.stored:
+        return Floors(max(own.floor_logprob, logprob), max(own.floor_top_k or 0, top), row.floor_p99)
+    return Floors(*(_OTHER_TEXT * floor for floor in (logprob, top, row.floor_p99)))
 
 
 def compare(
@@ -102,7 +101,9 @@ def compare(
     each = np.fmax(moved, np.maximum(_rejections(ours, theirs), _rejections(theirs, ours)))
     mean, in_lists = float(np.nanmean(moved)), _top_distance(theirs, ours) or 0
     limits = [max(OUTLIER_MULTIPLE * floor, LEAST_MEAN_LIMIT) for floor in floors[:2]]
-    same = np.array_equal(ours.logprobs, theirs.logprobs, equal_nan=True) and ours[1:3] == theirs[1:3]
+    # Of tokens that tie at a list's end, either may be listed.
+    ranked = [(values.chosen, [sorted(top.values()) for top in values.top]) for values in (ours, theirs)]
+    same = np.array_equal(ours.logprobs, theirs.logprobs, equal_nan=True) and ranked[0] == ranked[1]
     return Trial(
         probe=text.id,
         equal=same,
@@ -115,7 +116,7 @@ def compare(
 
 
 def _from_a_third(text: Text, ours: _Values, plain: _Values, float32: bool, witness: Reply | None) -> dict[str, float]:
-    read = slice(len(ours.logprobs))
+    read = slice(text.skipped, text.skipped + len(ours.logprobs))
     if stored := text.stored:
         lists = top_k.TopLists(*(array[read] for array in top_k.unpack(stored.top))) if stored.top else None
         third = _Values(np.array(stored.logprobs[read]), (), (), lists)

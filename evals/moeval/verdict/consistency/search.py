@@ -9,38 +9,34 @@ from moeval.verdict.check import AskContext, Round
 from moeval.verdict.consistency import conditions, differences, rules, traffic
 from moeval.verdict.consistency.conditions import Risen, Test
 from moeval.verdict.consistency.differences import Observed, Series
-from moeval.verdict.consistency.texts import OWN_PROBES, Text, Texts
+from moeval.verdict.consistency.texts import FILLER, OWN_PROBES, Text, Texts
 from moeval.verdict.consistency.traffic import Read, Step
 
 BUDGET = 120_000  # tokens; the first look is made whatever it costs
 _FIRST_PROBES, _FIRST_TOKENS = 4, 2400  # fewer probes, where they would hold more tokens than this
 _FIRST_FILLERS = 8192  # tokens; a condition that needs more for its probes starts with fewer
 _MOST_PROBES = 64
-_FILLER = "a filler request"
 
 
 class Search:
-    def __init__(self, context: AskContext) -> None:
+    def __init__(self, context: AskContext, spent: int = 0) -> None:
         self.context, self.texts = context, Texts(context)
         self.tests, self.left_out = conditions.tests_for(self.texts)
         self.row = context.reference.drift if context.reference and self.texts.of_row else None
-        self.probes = self.texts.of_row[:_MOST_PROBES] or [self.texts.own(index) for index in range(OWN_PROBES)]
-        self.spent, self.cold = 0, True
-        self._continued = 0 if not self.row and self.texts.decodes else len(self.probes)
+        self.spent, self.cold = spent, True
+        self._own = [self.texts.own(index) for index in range(OWN_PROBES)]
+        self._continued = 0 if self.texts.decodes else OWN_PROBES
         self._plain: dict[tuple[str, Phase], Reply] = {}
         self._asked: dict[Test, int] = {}
         self._series: dict[Test, Series] = {}
 
     def run(self) -> Generator[Round, list[Reply], Observed]:
-        first = min(_FIRST_PROBES, len(self.probes))
-        while first > 1 and sum(probe.length for probe in self.probes[:first]) > _FIRST_TOKENS:
-            first //= 2
         # Before any other traffic can leave its mark, or fill the cache of an engine that cannot be made cold.
-        yield from self._continue(first)
+        probes = yield from self._ready(self.tests[-1], self._first_count(self.tests[-1]))
         for phase in self.context.capabilities.phases[::-1]:
-            yield from self._plainly(self.probes[:first], phase)
+            yield from self._plainly(probes, phase)
         for test in self.tests:
-            yield from self._look(test, min(first, max(1, _FIRST_FILLERS // (test.fillers or 1))))
+            yield from self._look(test, self._first_count(test))
         while following := self._next():
             yield from self._look(*following)
         return Observed(
@@ -50,6 +46,18 @@ class Search:
             series=list(self._series.values()),
             left_out=self.left_out,
         )
+
+    def _pool(self, test: Test) -> list[Text]:
+        """The row's probes, if enough of them suit the test."""
+        suited = [p for p in self.texts.of_row if len(p.prompt) > test.prompts_over]
+        return suited[:_MOST_PROBES] if len(suited) >= rules.OUTLIERS else self._own
+
+    def _first_count(self, test: Test) -> int:
+        pool = self._pool(test)
+        count = min(_FIRST_PROBES, len(pool), max(1, _FIRST_FILLERS // (test.fillers or 1)))
+        while count > 1 and sum(probe.length for probe in pool[:count]) > _FIRST_TOKENS:
+            count //= 2
+        return count
 
     def _next(self) -> tuple[Test, int] | None:
         """What would explain a failure comes first, so that it is named rightly; then the most suspect."""
@@ -66,7 +74,7 @@ class Search:
                 wanted[test] = (verdict.suspicion > 1, not explainers & suspect, verdict.suspicion)
         for test in sorted(wanted, key=wanted.__getitem__, reverse=True):
             asked = self._asked[test]
-            for count in range(min(2 * asked, len(self.probes)), asked + asked // 4, -1):
+            for count in range(min(2 * asked, len(self._pool(test))), asked + asked // 4, -1):
                 if self.spent + self._cost(test, count) <= BUDGET:
                     return test, count
         return None
@@ -75,23 +83,23 @@ class Search:
         probes = self._further(test, count)
         steps = test.traffic(self.texts, probes, test.phase == "decode")
         plain = sum(probe.length for probe in probes if (probe.id, test.against) not in self._plain)
-        continuing = sum(probe.length for probe in self.probes[self._continued : count])
+        continuing = sum(probe.length for probe in self._uncontinued(test, count))
         return plain + continuing + sum(length(_request(each)) for step in steps for each in step.asked)
 
     def _further(self, test: Test, count: int) -> list[Text]:
-        probes = self.probes[self._asked.get(test, 0) : count]
+        probes = self._pool(test)[self._asked.get(test, 0) : count]
         if test.condition != "long_prompt":
             return probes
         # In the plain run the prompt ends just short of a step's end, and under the condition it crosses it.
         room, start = conditions.long_step(self.texts) - 2, self._asked.get(test, 0)
         return [
-            Text(f"{p.id} at length", (self.texts.passage(room, index) + p.prompt[1:])[-room:], p.tokens)
+            Text(f"{p.id} at length", (self.texts.passage(room, index) + p.prompt[1:])[-room:], p.tokens, long=True)
             for index, p in enumerate(probes, start)
         ]
 
     def _look(self, test: Test, count: int) -> Generator[Round, list[Reply], None]:
-        yield from self._continue(count)
-        probes, self._asked[test] = self._further(test, count), count
+        probes = yield from self._ready(test, count)
+        self._asked[test] = count
         if not (steps := test.traffic(self.texts, probes, test.phase == "decode")):
             self.left_out[test.condition] = "the cache cannot be capped, and is not known to be small"
             return
@@ -100,13 +108,16 @@ class Search:
         if test.against != test.phase:
             yield from self._plainly(probes, test.phase)
             replies = [
-                (read, self._plain[read.text.id, test.phase]) for read in steps[0].asked if isinstance(read, Read)
+                (read, self._plain[read.text.id, test.phase])
+                for step in steps
+                for read in step.asked
+                if isinstance(read, Read)
             ]
         else:
             replies, risen = yield from self._send(steps)
         assumed, trials = differences.assumed_floors(self.context.precision), []
         for (probe, request), reply in replies:
-            floors = differences.row_floors(probe, self.row, assumed) if self.row and probe.stored else assumed
+            floors = differences.row_floors(probe, self.row, assumed) if self.row else assumed
             witness = self._plain.get((probe.id, "prefill")) if test.against == "decode" else None
             plain, start = self._plain[probe.id, test.against], len(request.prompt) - len(probe.prompt)
             trials.append(differences.compare(probe, reply, plain, floors, start, witness))
@@ -117,25 +128,29 @@ class Search:
         else:
             self.left_out[test.condition] = "the engine revealed none of the probes' log-probabilities there"
 
-    def _continue(self, count: int) -> Generator[Round, list[Reply], None]:
-        """The engine continues each prompt less one token, so that the prompt itself is in no cache."""
-        if probes := self.probes[self._continued : count]:
+    def _uncontinued(self, test: Test, count: int) -> list[Text]:
+        return self._own[self._continued : count] if self._pool(test) is self._own else []
+
+    def _ready(self, test: Test, count: int) -> Generator[Round, list[Reply], list[Text]]:
+        """The test's further probes. The engine continues a prompt less one token, which keeps it out of any cache."""
+        if probes := self._uncontinued(test, count):
             asked = [(p.id, Generate(p.prompt[:1] + p.prompt[2:], len(p.tokens), ignore_eos=True)) for p in probes]
             self.spent += sum(length(request) for _, request in asked)
             replies = yield Round(asked, conditions=Conditions())
             continued = [probe._replace(tokens=tuple(r.tokens)) for probe, r in zip(probes, replies, strict=True)]
-            self.probes[self._continued : count], self._continued = continued, count
+            self._own[self._continued : count], self._continued = continued, count
+        return self._further(test, count)
 
     def _plainly(self, probes: Sequence[Text], phase: Phase) -> Generator[Round, list[Reply], None]:
         if missing := [probe for probe in probes if (probe.id, phase) not in self._plain]:
             replies, risen = yield from self._send(traffic.alone(self.texts, missing, phase == "decode"))
             self._plain |= {(read.text.id, phase): reply for read, reply in replies}
-            self.cold &= conditions.was_cold(risen)
+            self.cold &= missing[0].long or conditions.was_cold(risen)
 
     def _send(self, steps: Sequence[Step]) -> Generator[Round, list[Reply], tuple[list[tuple[Read, Reply]], Risen]]:
         before, read = self.context.counters(), []
         for step in steps:
-            labelled = [(each.text.id if isinstance(each, Read) else _FILLER, _request(each)) for each in step.asked]
+            labelled = [(each.text.id if isinstance(each, Read) else FILLER, _request(each)) for each in step.asked]
             self.spent += sum(length(request) for _, request in labelled)
             replies = yield Round(labelled, conditions=step.conditions)
             read += [(each, r) for each, r in zip(step.asked, replies, strict=True) if isinstance(each, Read)]

@@ -10,6 +10,7 @@ from moeval.formats.evidence import Probe
 from moeval.formats.requests import Generate, Request, Score, Tokens
 from moeval.verdict.check import AskContext
 
+FILLER = "a filler request"
 TOKENS = 64
 DECODED = 32  # of a probe's tokens, since each takes a step
 OWN_PROBES = 16  # without a row
@@ -24,6 +25,8 @@ class Text(NamedTuple):
     prompt: Tokens
     tokens: Tokens
     stored: Probe | None = None
+    skipped: int = 0  # of the stored probe's tokens, which went into the prompt
+    long: bool = False  # too long for a server to compute anew each time that it is made to resume
 
     @property
     def length(self) -> int:
@@ -43,12 +46,13 @@ class Texts:
         if self.longest == sys.maxsize:
             of_model = getattr(context.checkpoint.config.get_text_config(), "max_position_embeddings", None)
             self.longest = min(_SAFE_LENGTH, of_model or _SAFE_LENGTH) - 1
-        self.of_row = self._best_first([text for text in rows if text.length <= self.longest])
+        self.of_row = self._best_first([self._past_a_block(text) for text in rows if text.length <= self.longest])
 
     def own(self, index: int) -> Text:
         """A probe whose tokens are the prompt's last, until the engine has generated others."""
         length = _OWN_LENGTHS[index % len(_OWN_LENGTHS)] + _USUAL_BLOCK * (index // len(_OWN_LENGTHS))
         tokens = min(TOKENS, self.longest // 4)
+        length += self.block * (length <= self.block)
         length = min(length, self.longest - tokens - index % 4)
         if self.decodes:
             prompt = self.passage(length, index)
@@ -89,9 +93,17 @@ class Texts:
         prompt, tokens = text.prompt + text.tokens[:start], text.tokens[start : DECODED if decode else None]
         return Score(prompt, tokens, decode, probe=True, unrounded=self._float32_logits, top=top_k.ASKED_FOR)
 
+    def _past_a_block(self, text: Text) -> Text:
+        """A prompt that fills no block is never cached, so it takes in some of its tokens if it can spare them."""
+        short = self.block + 3 - len(text.prompt)
+        if len(text.prompt) > self.block or len(text.tokens) - short < DECODED // 2:
+            return text
+        return text._replace(prompt=text.prompt + text.tokens[:short], tokens=text.tokens[short:], skipped=short)
+
     def _best_first(self, texts: list[Text]) -> list[Text]:
         """Those that fill a block and are not dear, in an order that parts neighbours."""
         dear = max(_CHEAP_LENGTH, statistics.median([text.length for text in texts] or [0]))
         return sorted(
-            texts, key=lambda t: (len(t.prompt) <= self.block, max(t.length, dear), t.stored and t.stored.digest)
+            texts,
+            key=lambda t: (len(t.prompt) <= self.block, t.skipped, max(t.length, dear), t.stored and t.stored.digest),
         )

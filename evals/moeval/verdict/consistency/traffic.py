@@ -13,7 +13,7 @@ CROWDED_PREFIXES = 8192  # past this many cached tokens in a batch, servers atte
 LARGEST_STEP = 8192
 _USUAL_STEP = 2048
 _CROWD = 37  # requests; no power of two, so that a graph is padded
-_SMALL_CACHE = 16384
+_SMALL_CACHE = 24576  # tokens; a larger one takes too many to flood
 _CHUNKS = (56, 27, 100, 41)
 _SHORT = 24
 
@@ -35,13 +35,13 @@ def _reads(texts: Texts, probes: Sequence[Text], decode: bool) -> list[Read]:
 
 
 def alone(texts: Texts, probes: Sequence[Text], decode: bool) -> list[Step]:
-    return [Step(Conditions(at_once=1), _reads(texts, probes, decode))]
+    return _singly(_reads(texts, probes, decode))
 
 
 def half_in_prefill(texts: Texts, probes: Sequence[Text], decode: bool) -> list[Step]:
     """Each probe's first half goes in with its prompt, and the rest is compared."""
     reads = [Read(probe, texts.score(probe, decode=decode, start=len(probe.tokens[:DECODED]) // 2)) for probe in probes]
-    return [Step(Conditions(at_once=1), reads)]
+    return _singly(reads)
 
 
 def small_batches(texts: Texts, probes: Sequence[Text], decode: bool) -> list[Step]:
@@ -68,11 +68,12 @@ def cached_at_edge(texts: Texts, probes: Sequence[Text], decode: bool) -> list[S
 
 def cached_off_edge(texts: Texts, probes: Sequence[Text], decode: bool) -> list[Step]:
     """Half of them leave 1 to 3 tokens to compute, where the cache holds single tokens."""
-    cuts = [
-        _edge(texts, probe, index) - texts.block // 2 if index % 2 else len(probe.prompt) - 1 - index // 2 % 3
-        for index, probe in enumerate(probes)
-    ]
-    return _cached(texts, probes, decode, [cut - (cut % texts.block == 0) for cut in cuts])
+    cuts = []
+    for index, probe in enumerate(probes):
+        last, mid_block = len(probe.prompt) - 1, _edge(texts, probe, index) + texts.block // 2
+        cut = min(mid_block, last) if index % 2 else last - index // 2 % 3
+        cuts.append(cut if cut % texts.block else cut + 1 if cut < last else cut - 1)
+    return _cached(texts, probes, decode, cuts)
 
 
 def capped_chunks(texts: Texts, probes: Sequence[Text], decode: bool) -> list[Step]:
@@ -150,6 +151,10 @@ def neighbours(texts: Texts, probes: Sequence[Text], decode: bool) -> list[Step]
         scores = kind == 1 and "prefill" in context.capabilities.phases
         others.append(Score(prompt, probes[0].tokens[: 2 + index % 9], top=index % 5) if scores else other)
     return [Step(Conditions(varied=True), _spread(others, _reads(texts, probes, decode)))]
+
+
+def _singly(reads: Sequence[Read]) -> list[Step]:
+    return [Step(Conditions(cache="new" if read.text.long else "none"), [read]) for read in reads]
 
 
 def _cached(texts: Texts, probes: Sequence[Text], decode: bool, cuts: Sequence[int]) -> list[Step]:

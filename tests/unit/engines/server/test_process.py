@@ -54,7 +54,9 @@ def test_a_death_in_the_run_is_an_error_and_its_workers_end(log):
             assert ended(pids(log)[0])
             session.answer([REQUEST], lambda count: None)
 
-    with pytest.raises(EngineError, match=r"no reply.*exited with status -9; its log is .*server\.log"):
+    with pytest.raises(
+        EngineError, match=r"no reply.*last request.*status -9; its log is .*server\.log, and ends: pids"
+    ):
         kill_then_ask()
     assert all(map(ended, pids(log)))
 
@@ -71,7 +73,7 @@ def test_it_ends_even_when_its_owner_is_killed(log):
 
 
 def test_a_crash_at_the_start_names_the_status_and_keeps_the_log(log):
-    with pytest.raises(EngineError, match="never became ready; the server exited with status 7"):
+    with pytest.raises(EngineError, match=r"never became ready; the server exited with status 7.*ends: out of memory$"):
         answer(Server(command="sh -c 'echo out of memory >&2; exit 7' {port}", log=log))
     assert log.read_text() == "out of memory\n"
 
