@@ -77,7 +77,7 @@ class KernelCheck:
             # A failure that needs earlier sweeps' calls would not show in its own alone.
             sweeps_run = [each.name for each in results[: 1 + [bool(each.symptom) for each in results].index(True)]]
             fields["next_commands"] = [self._command(sweeps_run if self.needs_history else sweeps_run[-1:])]
-        elif timed:
+        elif timed and not any(each.name == "full_size" and each.not_checked for each in results):
             fields |= self._timings()
         return self._result(results, fields)
 

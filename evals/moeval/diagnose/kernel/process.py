@@ -21,6 +21,7 @@ _SERVICE = "moeval.engines.stack.kernel.service"
 _START_SECONDS = 600.0  # for imports, which may build an extension
 _FIRST_CALL = 4  # times the limit, since it may compile
 _LARGE_ON_CPU_SECONDS = 8.0
+_SLOWEST_CPU = 2e8  # multiplications a second
 
 
 class Lost(Exception):
@@ -81,7 +82,10 @@ class KernelProcess:
 
     def run(self, target: Target, call: Call, seconds: float | None = None) -> Trial:
         hurried = call.large and target.device == "cpu" and not (seconds or self._timeout)
-        trial = self.attempt(target, "run", call, _LARGE_ON_CPU_SECONDS if hurried else seconds)
+        if target.device == "cpu" and not (seconds or self._timeout):
+            arithmetic = sum(call.loads) * call.shape.expert_elements / _SLOWEST_CPU
+            seconds = _LARGE_ON_CPU_SECONDS if hurried else self.limit(target) + arithmetic
+        trial = self.attempt(target, "run", call, seconds)
         self.history += [call] if self._connection else []
         if hurried and trial.symptom and trial.symptom.kind == "hung":
             return Trial(Symptom(kind="declined", what="a call is too slow on this CPU; --set timeout=600 waits"))

@@ -39,7 +39,7 @@ class Auditor:
         self.tallies = Tallies(group.rank if group else None, config.tp_size)
         self.experts = ExpertsAudit(self.recorder.experts, config, self.tallies)
         self.probes = Probes(runner, self.tallies, self.everything)
-        experts = max(moe.weights.experts for moe in self.recorder.experts.values())
+        experts = max((moe.weights.experts for moe in self.recorder.experts.values()), default=0)
         most = (config.max_num_tokens or 1) * config.dp_size
         self.selection = Selection(len(runner.layers), experts, most, seed=group.rank if group else 0)
         self._repeats_attention = bool(group and group.rank and not group.attention_dp)

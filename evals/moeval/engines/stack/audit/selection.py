@@ -20,15 +20,17 @@ class Selection:
         Tokens from `real` on are padding.
         """
         experts, top_k = self._experts.shape[1], ids.shape[1]
-        counts = np.bincount(ids.ravel().clip(-1, experts) + 1, minlength=experts + 2)[1:-1]
+        bins = ids.ravel().clip(-1, experts) + 1
+        counts = np.bincount(bins, minlength=experts + 2)[1:-1]
         counts = counts.clip(max=self._counts.shape[1] - 1)  # a faulty router may repeat an expert
         where = np.where((counts + 1) % _TILE <= 2, layer, -1)
         new = np.flatnonzero((counts > 0) & ~(self._counts[where, counts] & self._experts[layer]))
         chosen = self._random.integers(real, size=self._random.binomial(real, _SAMPLED)).tolist()
         self.novel += bool(len(new)) or real not in self._sizes
-        for expert in new:
-            pairs = np.flatnonzero(ids == expert)
-            chosen += [pairs[0] // top_k, pairs[-1] // top_k]
+        if len(new):
+            pairs, edges = np.arange(len(bins)), np.empty((2, experts + 2), np.int64)
+            edges[0][bins[::-1].copy()], edges[1][bins] = pairs[::-1].copy(), pairs  # the latest write wins
+            chosen += (edges[:, new + 1] // top_k).ravel().tolist()
         self._counts[where[new], counts[new]] = self._experts[layer, new] = True
         if real not in self._sizes:
             self._sizes.add(real)
