@@ -1,6 +1,6 @@
-"""The audit on healthy stacks, and its cost: `python benchmarks/audit.py healthy|canary|cost|large DEVICE OUT.json`.
+"""The audit on healthy stacks, and its cost: `python benchmarks/audit.py WHAT DEVICE OUT.json`.
 
-`tests` must be on PYTHONPATH, for the tiny models and the canary's matrix.
+WHAT is healthy, canary, cost, share or large. `tests` must be on PYTHONPATH, for its models and matrix.
 """
 
 import json
@@ -9,10 +9,11 @@ import os
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
-from functools import partial
+from contextlib import ExitStack, closing
+from functools import partial, partialmethod
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ from moestack.runtime.sequence import Request
 from moeval import Stack, Task, canary, gate
 from moeval.engines.checkpoint import Model
 from moeval.engines.stack.audit import auditor
+from moeval.engines.stack.audit.recorder import Recorder
 from moeval.formats.audit import Audit
 from moeval.formats.run import Run
 from moeval.gate.case import Case
@@ -85,6 +87,27 @@ def cost(device: str, row: str) -> list[dict[str, Any]]:
     return [{"row": row} | least | summary(audit_in(last))]
 
 
+def share(device: str, row: str) -> list[dict[str, Any]]:
+    """The CPU time inside the audit, which noise in the rest of a run cannot hide. It takes rows with one rank."""
+    inside = 0.0
+
+    def timed(self: Any, original: Callable[..., Any], *arguments: Any) -> Any:
+        nonlocal inside
+        started = time.process_time()
+        result = original(self, *arguments)
+        inside += time.process_time() - started
+        return result
+
+    methods = [(Recorder, "_record"), *((auditor.Auditor, name) for name in ("_take_rows", "_judge_probed", "collect"))]
+    with ExitStack() as patches:
+        for owner, name in methods:
+            patches.enter_context(mock.patch.object(owner, name, partialmethod(timed, getattr(owner, name))))
+        started = time.process_time()
+        run = checked("canary", canary_matrix.settings_of(row, device), 16, ["default"])
+    seconds = {"without": round(time.process_time() - started - inside, 2), "inside": round(inside, 2)}
+    return [{"row": row} | seconds | summary(audit_in(run))]
+
+
 def large(device: str, layers: int) -> list[dict[str, Any]]:
     """Qwen3-30B's layers with random weights: 512 prompts of 200 to 1,700 tokens, and 128 tokens after each."""
     config, random = true_shapes.qwen3_30b(), np.random.default_rng(0)
@@ -106,6 +129,7 @@ def main(what: str, device: str, out: Path, processes: int = 1, only: str = "") 
         "healthy": (tiny, list(tiny_models.SHAPES)),
         "canary": (whole, [(model, precision) for model in only.split(",") for precision in PRECISIONS]),
         "cost": (cost, only.split(",") if only else canary_matrix.ON_GPU if device == "cuda" else canary_matrix.ON_CPU),
+        "share": (share, [row for row in canary_matrix.ON_CPU if "single" in row]),
         "large": (large, [12]),
     }
     work, each = jobs[what]

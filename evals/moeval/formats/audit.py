@@ -12,6 +12,7 @@ PARTS: tuple[Part, ...] = ("experts", "attention", "router")
 
 class Failure(Frozen):
     cause: Cause
+    margin: float = 0.0  # by which the cause's size may be too high
     saved: str | None = None  # the file that holds the call's inputs
     replay: str | None = None  # the command, if it fails again that way
     remark: str | None = None

@@ -18,7 +18,7 @@ _SHOWN = 3  # failures of each part
 class AuditCheck(Check):
     name = "audit"
     needs = Needs(reference=False)
-    default = False
+    kinds = ("routed_scale",)
     once_a_case = True
     reads_answers = True
 
@@ -62,8 +62,8 @@ class AuditCheck(Check):
 
 
 def _is_accepted(failure: Failure, accepted: Sequence[Accepted]) -> bool:
-    cause = failure.cause
-    return any(each.cause == cause.kind and cause.size is not None and cause.size <= each.up_to for each in accepted)
+    kind, size = failure.cause.kind, failure.cause.size
+    return size is not None and any(each.cause == kind and size - failure.margin <= each.up_to for each in accepted)
 
 
 def _summary(part: Part, tally: Tally, audit: Audit) -> str:

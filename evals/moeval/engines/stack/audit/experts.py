@@ -24,6 +24,7 @@ from moeval.util.errors import MoevalError, first_line
 Tensor = torch.Tensor
 
 _ROWS_TOGETHER = 2048
+_ENOUGH_FOR_A_FACTOR = 8  # rows; a few wrong ones always seem to share one
 _HELD_BYTES = 2**27  # of whole calls' hidden states, which only a saved call needs
 
 
@@ -40,7 +41,7 @@ class ExpertsAudit:
         self.experts, self.config, self.tallies = experts, config, tallies
         self._held: defaultdict[int, list[_Held]] = defaultdict(list)
         self._bytes = 0
-        self._saved = False
+        self._saved: set[str] = set()  # the kinds of cause that have a file
 
     def add(self, layer: int, call: Rows, ids: np.ndarray, chosen: np.ndarray) -> None:
         tokens = torch.from_numpy(chosen).to(call.hidden.device)
@@ -65,7 +66,9 @@ class ExpertsAudit:
         found = ratios(rows._replace(ids=rows.ids.where(known[:, None], -1)), weights).where(known, 0)
         if not self.tallies.count("experts", found):
             return
-        if factor := common_factor(rows.take(known), weights):
+        telling = "routed_scale" in self._saved or int(known.sum()) >= _ENOUGH_FOR_A_FACTOR
+        factor, margin = (telling and known.any() and common_factor(rows.take(known), weights)) or (None, 0.0)
+        if factor:
             text = f"layer {layer}: the experts' output is multiplied by {factor:.4g}"
             cause = Cause(kind="routed_scale", text=text, size=float(f"{abs(factor - 1):.3g}"), layer=layer)
         elif not self.tallies.wants("experts", "expert"):
@@ -80,9 +83,10 @@ class ExpertsAudit:
             text = f"layer {layer}: {symptom.model_copy(update={'expert': expert})}, in a call of {len(ids)} tokens"
             cause = Cause(kind="expert", text=text, layer=layer, expert=expert)
         failure = Failure(cause=cause)
-        if not self._saved:
-            self._saved, failure = True, self._save(cause, call, ids, int(call.tokens[wrong][0]), weights)
-        self.tallies.fail("experts", failure)
+        if cause.kind not in self._saved:  # a scale may be accepted, and must not take another fault's file
+            self._saved.add(cause.kind)
+            failure = self._save(cause, call, ids, int(call.tokens[wrong][0]), weights)
+        self.tallies.fail("experts", failure.model_copy(update={"margin": margin}))
 
     def _save(self, cause: Cause, call: _Held, ids: Tensor, token: int, weights: ExpertWeights) -> Failure:
         hidden, remark, folder = call.hidden, None, self.config.audit_folder

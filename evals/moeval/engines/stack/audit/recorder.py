@@ -58,7 +58,9 @@ class Recorder:
             return Plan(routed, layers, routed)
         count = min(len(routed), self._at_once, most or self._at_once)
         experts = [routed[(turn * count + offset) % len(routed)] for offset in range(count)]
-        probed = ([], []) if probe is None or not routed else ([layers[probe % len(layers)]], [routed[probe % len(routed)]])
+        probed = (
+            ([], []) if probe is None or not routed else ([layers[probe % len(layers)]], [routed[probe % len(routed)]])
+        )
         return Plan(experts, *probed)
 
     def step(self, original: Callable[[Batch], Pending], batch: Batch, plan: Plan) -> tuple[Pending, Records, bool]:

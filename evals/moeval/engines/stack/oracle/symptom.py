@@ -6,13 +6,12 @@ import torch
 
 from moestack.weights import ExpertWeights
 from moeval.engines.stack.oracle.experts import Recomputed, Rows, ratios
-from moeval.engines.stack.oracle.rounding import NEGLIGIBLE, true_float32
+from moeval.engines.stack.oracle.rounding import NEGLIGIBLE, Format, true_float32
 from moeval.formats.symptom import NOT_FINITE, Symptom
 
 Tensor = torch.Tensor
 
 _LOOKED_AT = 32  # wrong rows
-_ENOUGH_FOR_A_FACTOR = 8  # rows
 _EXPLAINED = 0.25  # the share of a row's squared error that must lie along an expert's part, to blame the expert
 
 
@@ -43,15 +42,17 @@ def describe(ids: Tensor, judged: Tensor, wrong: Tensor, rows: Rows, weights: Ex
 
 
 @true_float32()
-def common_factor(rows: Rows, weights: ExpertWeights) -> float | None:
-    """The one factor that is all that is wrong with these rows, if there is one."""
+def common_factor(rows: Rows, weights: ExpertWeights) -> tuple[float, float] | None:
+    """The one factor that is all that is wrong with these rows, if there is one, and how far off that may be."""
     some = rows.take(slice(None, None, -(-len(rows.ids) // (4 * _LOOKED_AT))))
     expected = Recomputed(some, weights).expected
     factors = (some.output * expected).sum(1) / (expected**2).sum(1)
+    factors = factors[factors.isfinite()]
     factor = float(factors.nanmedian())
-    if len(rows.ids) < _ENOUGH_FOR_A_FACTOR or not 0.05 < factor < 100:
+    if not 0.05 < factor < 100 or (ratios(rows._replace(output=rows.output.float() / factor), weights) > 1).any():
         return None
-    return None if (ratios(rows._replace(output=rows.output.float() / factor), weights) > 1).any() else factor
+    spread = float((factors - factor).abs().median())
+    return factor, Format.of(rows.hidden.dtype).unit + 8 * spread / len(factors) ** 0.5
 
 
 def _blame(ids: Tensor, tokens: Tensor, found: Recomputed) -> int:
