@@ -21,7 +21,8 @@ SMALLEST = {
     "rank": 0.05,
 }
 SMALLEST_OF_A_WHOLE = 0.5
-SMALLEST_OF_THE_NOISE = 0.07
+# And as a share of the noise floor. A healthy vLLM lies about 0.1 along some signatures, though not along RoPE's.
+SMALLEST_OF_THE_NOISE, ROPE_OF_THE_NOISE = 0.15, 0.07
 HEALTHY_MULTIPLE = 2  # of the healthy implementations' own estimates, since another's bias can have either sign
 ERRORS = 7.5  # five standard errors of an engine at 1.5 times the noise floor
 PARTS = ("layer", "rank")
@@ -127,9 +128,10 @@ def _estimate(moves: Moves, signature: Signature, allowance: float) -> Estimate 
     by_probe = np.array([np.bincount(moves.probe[rows], run) for run in by_row])
     # The error is the healthy runs' and not the engine's own, so that noise added to a fault cannot widen it.
     variance = max((by_row**2).sum(), (by_probe**2).sum()) / len(runs) + (rounding * (along**2).mean(1)).sum()
+    of_the_noise = ROPE_OF_THE_NOISE if mistake.kind == "rope" else SMALLEST_OF_THE_NOISE
     limit = max(
         _smallest(mistake),
-        allowance * SMALLEST_OF_THE_NOISE * math.sqrt(noise / energy),
+        allowance * of_the_noise * math.sqrt(noise / energy),
         HEALTHY_MULTIPLE * np.abs(amounts).max(),
     )
     margin = allowance * ERRORS * math.sqrt(variance) / energy

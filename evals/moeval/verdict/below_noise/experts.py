@@ -13,7 +13,8 @@ from moeval.verdict.below_noise.moves import Moves
 
 FEWEST_TOKENS = 16  # that use an expert, for it to be tested
 LEAST_SCORE = 8.0
-LEAST_EXCESS = 0.4  # the smallest effect: what its tokens' squared level has over the others'
+# The smallest effects: what its tokens' squared level has over the others', and the recurrence that this needs.
+EFFECTS = ((0.4, 3.5), (2.0, 2.5))
 SPREAD = 0.4  # of a healthy token's log size, about what is known to move it
 FEWEST_ROWS = 512
 _FROM_ONE_PROBE = 3.0
@@ -34,6 +35,7 @@ class Group(NamedTuple):
 class Scan:
     group: Group  # the one that stands out most
     score: float
+    recurrence: float  # the same over the spread between probes: about the root of how many agree
     clarity: float  # the same in units of this run's own spread, which a fault in every token widens
     heavy: float  # the level of the tokens that take most from it
     others: float  # and of those that take least
@@ -41,7 +43,9 @@ class Scan:
 
     @property
     def failed(self) -> bool:
-        return self.score > LEAST_SCORE and self.heavy**2 - self.others**2 > LEAST_EXCESS
+        """A small effect must recur across the probes, since rounding makes a few of them stand out too."""
+        excess = self.heavy**2 - self.others**2
+        return self.score > LEAST_SCORE and any(excess > size and self.recurrence > least for size, least in EFFECTS)
 
 
 @functools.lru_cache(maxsize=2)
@@ -100,9 +104,11 @@ def scan(moves: Moves, probes: CheckpointProbes, allowance: float = 1) -> Scan |
         taken = leaning[:, [index]].toarray()[:, 0]
         heavy = taken >= max(np.median(taken[taken > 0]) if taken.any() else 0, np.quantile(taken, 0.85))
         most, least = (moves.level(rows[chosen]) / allowance for chosen in (heavy, taken <= np.quantile(taken, 0.25)))
+        capped = by_probe[:, index].clip(-_FROM_ONE_PROBE, _FROM_ONE_PROBE)
+        recurrence = float(capped.sum() / max(np.linalg.norm(capped), 1e-9))
         clarity = float(by_probe[:, index].sum() * SPREAD / (flattening * max(residual.std(), 1e-9)))
         others = [(groups[other], float(ranking[other])) for other in order if other != index][:_RUNNERS_UP]
-        return Scan(groups[index], float(ranking[index]), clarity, most, least, others)
+        return Scan(groups[index], float(ranking[index]), recurrence, clarity, most, least, others)
 
     scans = (about(index) for index in order if ranking[index] > LEAST_SCORE)
     return next((scan for scan in scans if scan.failed), None) or about(order[0])

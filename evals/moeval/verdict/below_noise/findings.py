@@ -44,7 +44,7 @@ def of_experts(phases: Phases, count: int, causes: Sequence[Cause]) -> StatedFin
     scans = [own.scan for own in phases.values() if own.scan]
     if not scans:
         return None
-    scan, tested = max(scans, key=lambda scan: scan.score), max(own.tested for own in phases.values())
+    scan, tested = max(scans, key=lambda scan: (scan.failed, scan.score)), max(own.tested for own in phases.values())
     what, details = "no expert, layer or rank stands out", []
     if scan.failed and any(cause.kind in ("expert", *PARTS) for cause in causes):
         highest = [(scan.group, scan.score), *scan.runners_up]
@@ -52,6 +52,8 @@ def of_experts(phases: Phases, count: int, causes: Sequence[Cause]) -> StatedFin
         details = ["the highest scores: " + "; ".join(f"{group_text(g, count)}, {score:.1f}" for g, score in highest)]
     elif scan.failed:
         what = "the change is uneven, and no one expert, layer or rank explains it"
+    elif scan.score > experts.LEAST_SCORE:
+        what = "what stands out is too small, or in too few probes, to fail"
     text = (
         f"{what} (score {scan.score:.1f}, limit {experts.LEAST_SCORE:g}); {tested:.1%} of (layer, expert) pairs tested"
     )

@@ -72,9 +72,8 @@ def _best(fitting: list[Estimate]) -> list[Estimate]:
     common = reduce(np.intersect1d, (estimate.rows for estimate in fitting))
     agreements = {e: e.agreement(common if len(common) else e.rows) for e in fitting}
     best = max(fitting, key=agreements.__getitem__)
-    if (
-        best.mistake.kind in PARTS
-    ):  # few probes hold these, so a mistake of the whole model that comes close is likelier
+    # Few probes hold a part's signature, so a mistake of the whole model that comes close is likelier.
+    if best.mistake.kind in PARTS:
         close = (e for e in fitting if e.mistake.kind not in PARTS and agreements[e] >= _TWINS * agreements[best])
         best = max(close, key=agreements.__getitem__, default=best)
     twins = [e for e in fitting if e.mistake.kind not in PARTS and agreements[e] >= _TWINS * agreements[best]]
