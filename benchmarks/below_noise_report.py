@@ -4,6 +4,7 @@ python benchmarks/below_noise_report.py trials    every trial's verdict
 python benchmarks/below_noise_report.py budget    false alarms when whole probes of healthy runs are resampled
 """
 
+import json
 import multiprocessing
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 import typer
 
-from below_noise_runs import Saved, saved, write
+from below_noise_runs import RESULTS, Saved, saved, write
 from moeval.formats.checkpoint_probes import CheckpointProbes
 from moeval.formats.run import PHASES
 from moeval.verdict.below_noise import phase
@@ -66,18 +67,19 @@ def alarms(each: Saved, seed: int) -> Counter[str]:
 
 
 @app.command()
-def budget(names: list[str], cases: int = 1000, workers: int = 1) -> None:
-    """NAMES are parts of the healthy trials' names, such as vLLM."""
-    chosen = [each for each in saved() if not each.faulty and any(name in each.name for name in names)]
+def budget(names: list[str], cases: int = 1000, workers: int = 1, model: str = "") -> None:
+    """NAMES are those of healthy trials, such as vLLM. Other trials' rows stay in the result file."""
+    chosen = [each for each in saved() if not each.faulty and each.name in names and each.key.model.endswith(model)]
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         futures = [[pool.submit(alarms, each, seed) for seed in range(cases // _AT_ONCE)] for each in chosen]
-        rows = []
+        kept = json.loads((RESULTS / "below_noise_budget.json").read_text())
+        rows = {(row["model"], row["name"]): row for row in kept}
         for each, own in zip(chosen, futures, strict=True):
             total = sum((future.result() for future in own), Counter[str]())
             counts = {name: total[name] for name in ("cases", "causes", "experts", "length", "any")}
-            rows.append({"model": each.key.model, "name": each.name, **counts})
-            print(rows[-1], flush=True)
-            write("below_noise_budget", rows)
+            rows[each.key.model, each.name] = row = {"model": each.key.model, "name": each.name, **counts}
+            print(row, flush=True)
+            write("below_noise_budget", [rows[key] for key in sorted(rows)])
 
 
 if __name__ == "__main__":

@@ -54,10 +54,7 @@ class Saved(BaseModel):
 
 
 def saved() -> Iterator[Saved]:
-    return (
-        Saved.model_validate_json(file.read_text().replace('"refused":', '"long_skipped":'))
-        for file in sorted(RUNS.glob("*.json"))
-    )
+    return (Saved.model_validate_json(file.read_bytes()) for file in sorted(RUNS.glob("*.json")))
 
 
 def write(name: str, rows: list[dict[str, Any]]) -> None:

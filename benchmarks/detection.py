@@ -1,14 +1,11 @@
 """Injected faults and healthy configurations, judged on the same runs by moeval and by its peers' rules.
 
 python benchmarks/detection.py canary     on a GPU
-python benchmarks/detection.py float32    then its misses again, in float32
-python benchmarks/detection.py granite    on a CPU, with the drift check alone; needs MMLU and GSM8K
 python benchmarks/detection.py cost       the tokens of --quick against those of a full run
 """
 
 import json
 import multiprocessing
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -18,12 +15,11 @@ import typer
 
 import detection_plan as plan
 import true_shapes
-from moeval import GSM8K, MMLU, Stack, Task, Transformers, canary, gate
+from moeval import GSM8K, MMLU, Stack, Task, canary, gate
 from moeval.engines.checkpoint import Model
 from moeval.formats.result import Outcome
 from moeval.gate.case import Case, data_from_environment
 from moeval.gate.planning import build_questions
-from moeval.refresh import recording
 from moeval.store.references import Store
 from moeval.util.errors import NotFinite
 from moeval.util.progress import silent
@@ -32,7 +28,7 @@ RESULTS = Path(__file__).parent / "results"
 GRANITE = Model(name=true_shapes.GRANITE)
 ITEMS = 1319  # GSM8K's size, which the peers' margins were set for
 MARGINS = {"vLLM": 8, "SGLang": 5}  # points
-FINER = ("causes", "experts", "length")
+FINER = ("causes", "experts", "length", "audit")
 
 app = typer.Typer(add_completion=False)
 
@@ -86,26 +82,6 @@ def on_canary(workers: int = 1) -> None:
     run_all("canary", Case(Model(name=canary.NAME), Stack(), tasks), plan.CANARY_FAULTS, plan.CANARY_HEALTHY, workers)
 
 
-@app.command("float32")
-def in_float32(workers: int = 1) -> None:
-    """What the canary's run missed, again in float32 with the drift check alone. FP8 has no such row."""
-    missed = [row["name"] for row in json.loads((RESULTS / "detection_canary.json").read_text()) if not row["alarms"]]
-    faults = [trial for trial in plan.CANARY_FAULTS if trial.name in missed and "quant_algo" not in trial.settings]
-    case = Case(Model(name=canary.NAME), Stack(dtype="float32"), tuple(map(Task, canary.TASKS)), checks=("drift",))
-    run_all("float32", case, faults, plan.CANARY_HEALTHY[:1], workers)
-
-
-@app.command("granite")
-def on_granite(workers: int = 1) -> None:
-    """Zero-shot GSM8K probes, against a reference recorded first: five-shot prompts cost a CPU ten times more."""
-    with tempfile.TemporaryDirectory() as folder:
-        task = GSM8K(samples=1, num_fewshot=0, max_gen_toks=8)
-        case = Case(GRANITE, Transformers(device="cpu"), (task,), data_from_environment(), Path(folder))
-        recording.refresh(case, recording.Options())
-        quick = replace(case, engine=Stack(device="cpu"), checks=("drift",))
-        run_all("granite", quick, plan.GRANITE_FAULTS, plan.GRANITE_HEALTHY, workers)
-
-
 @app.command()
 def cost() -> None:
     """Counts a full run's prompts only, so the true share is smaller still."""
@@ -117,7 +93,10 @@ def cost() -> None:
         prompts = gate.plan(case, task, reference, silent).prompts
         quick += sum(2 * (len(prompts[p.id].requests[0].prompt) + len(p.tokens)) for p in reference.probes)
         full += sum(len(question.requests[0].prompt) for question in build_questions(task, task.subset(None), silent))
-    print(f"--quick: {quick:,} tokens; a full run: {full:,}; 1/{full / quick:.0f}")
+    quick += sum(
+        2 * (len(probe.prompt) + len(probe.tokens)) for probe in reference.calibrated.probes.header.texts.probes
+    )
+    (RESULTS / "detection_cost.json").write_text(json.dumps({"quick": quick, "full": full}) + "\n")
 
 
 if __name__ == "__main__":

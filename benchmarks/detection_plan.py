@@ -82,20 +82,3 @@ CANARY_HEALTHY = [
     Trial("CPU", CPU),
     Trial("CPU, vanilla, no fusion", CPU | UNFUSED | {"moe_backend": "vanilla"}),
 ]
-GRANITE_FAULTS = [
-    Trial("dead_expert"),
-    Trial("routed_scale=0.95"),
-    Trial("dead_expert_in_one_layer"),
-    Trial("top_k_short=1"),
-    Trial("decode_position=1"),
-    Trial("lost_token=256"),
-    Trial("wrong_activation"),
-    Trial("experts_swapped"),
-]
-GRANITE_HEALTHY = [
-    Trial("default"),
-    Trial("vanilla, no fusion", UNFUSED | NO_REUSE | {"moe_backend": "vanilla"}),
-    Trial("batch 16", {"max_batch_size": 16}),
-    Trial("small steps and MoE chunks", {"max_num_tokens": 500, "moe_max_num_tokens": 300}),
-    Trial("transformers' grouped_mm", UNFUSED | {"moe_backend": "grouped_mm"}),
-]

@@ -42,7 +42,6 @@ def caught_by(row: dict[str, Any]) -> str:
 
 def detection_tables() -> None:
     canary = load("detection_canary")
-    again = {row["name"]: row for row in load("detection_float32")}
     faulty = [row for row in canary if row["faulty"]]
     groups = {
         "canary, faults": faulty,
@@ -50,17 +49,11 @@ def detection_tables() -> None:
         "canary, healthy": [row for row in canary if not row["faulty"]],
     }
     summary = ([label, *(alarms(group, gate) for gate in GATES)] for label, group in groups.items())
-    granite = load("detection_granite")
-    on_granite = (
-        [f"Granite, {label}", alarms([row for row in granite if row["faulty"] == faulty], "moeval"), "", "", ""]
-        for label, faulty in (("faults", True), ("healthy", False))
-    )
-    put_table("detection.md", ["alarms", *GATES], [*summary, *on_granite])
+    put_table("detection.md", ["alarms", *GATES], summary)
 
     def described(row: dict[str, Any]) -> list[object]:
         fault = CATALOG[row["name"].partition("=")[0]]
         needs = f" Needs {', '.join(trigger.text for trigger in fault.triggers)}." if fault.triggers else ""
-        second = f"; in float32: {caught_by(again[row['name']])}" if row["name"] in again else ""
         peers = ", ".join(gate for gate in GATES[1:] if gate in row["alarms"])
         drop = "" if row.get("nan") else f"{max(0, row['drop']):.1f}"
         return [
@@ -68,7 +61,8 @@ def detection_tables() -> None:
             f"{fault.summary}{needs}",
             drop,
             row.get("ratio", ""),
-            caught_by(row) + second,
+            caught_by(row),
+            row.get("cause") or "",
             peers,
         ]
 
@@ -76,19 +70,41 @@ def detection_tables() -> None:
     faults = sorted(faulty, key=lambda row: order.index(row["name"].partition("=")[0]))
     put_table(
         "detection.md",
-        ["fault", "what it does", "points lost", "drift ratio", "moeval", "peers"],
+        ["fault", "what it does", "points lost", "drift ratio", "moeval", "cause named", "peers"],
         map(described, faults),
     )
 
 
-def granite_table() -> None:
-    def described(row: dict[str, Any]) -> list[object]:
-        name = f"`{row['name']}`" if row["faulty"] else f"healthy: {row['name']}"
-        outcome = caught_by(row) if row["faulty"] or row["alarms"] else "passed"
-        return [name, row["ratio"], row["lower_bound"], row["worst_token"], outcome]
+def below_noise_tables() -> None:
+    rows = load("below_noise")
 
-    heading = ["on Granite", "drift ratio", "its lower bound", "worst token, nats", "moeval"]
-    put_table("detection.md", heading, map(described, load("detection_granite")))
+    def named_first(row: dict[str, Any]) -> bool:
+        return bool(row["causes"]) and row["right"].items() <= row["causes"][0].items()
+
+    def counted(label: str, chosen: list[dict[str, Any]]) -> list[object]:
+        seen = {row["in_view"] for row in chosen}
+        caught, named = sum(bool(row["alarms"]) for row in chosen), sum(map(named_first, chosen))
+        return [label, len(chosen), caught, named, "yes" if seen == {True} else "no"]
+
+    granite = [row for row in rows if row["faulty"] and "granite" in row["model"]]
+    groups = {
+        "Granite: routed scale 0.99, attention scale 1.02 and RoPE base × 0.9, in the stack and on disk": [
+            row for row in granite if row["right"]["kind"] != "expert"
+        ],
+        "Granite: one expert dead": [row for row in granite if row.get("harm") == "dead"],
+        "Granite: one expert halved": [row for row in granite if row.get("harm") == "halved"],
+        "both canaries: the same three, and nine more each": [r for r in rows if r["faulty"] and r not in granite],
+    }
+    heading = ["faults", "tried", "caught", "named first", "in view when the rules were set"]
+    put_table("causes.md", heading, (counted(*group) for group in groups.items()))
+    budget = (
+        [
+            f"{row['model'].rpartition('/')[2]}, {row['name']}",
+            *(row[k] for k in ("cases", "causes", "experts", "length")),
+        ]
+        for row in load("below_noise_budget")
+    )
+    put_table("causes.md", ["resampled engine", "cases", "causes", "experts", "length"], budget)
 
 
 def detection_plot() -> None:
@@ -141,4 +157,4 @@ if __name__ == "__main__":
     layer()
     detection_plot()
     detection_tables()
-    granite_table()
+    below_noise_tables()
