@@ -63,11 +63,10 @@ def record(
             name = f"{used.experts_implementation} experts, {used.attn_implementation} attention"
             return _Pass(name, scored, model.all_experts)
 
-    on_load = bool(config.quant_algo) and checkpoint.quant_algo is None
-    weights = Rounding("experts" if on_load else None, config.dtype)
+    weights, as_declared = roundings(checkpoint, config)
     exact = score("float32 reference", EXACT, weights)
-    _refuse_unlikely(continued, exact.replies)
-    as_declared = replace(weights, activations=bool(config.quant_algo))
+    pairs = (zip(c.tokens, reply.top, strict=True) for c, reply in zip(continued, exact.replies, strict=True))
+    refuse_unlikely([token in top for own in pairs for token, top in own], top_k.ASKED_FOR)
     healthy = [score(f"noise floor {n} of 2", changes, as_declared) for n, changes in enumerate(HEALTHY, 1)]
     usual = _floor(exact.replies, [run.replies for run in healthy])
     columns: dict[str, list[NoiseFloor]] = {}
@@ -75,7 +74,7 @@ def record(
         finer = [[scored.with_float32_logits or scored.reply for scored in run.scored] for run in healthy]
         columns["float32_floor"] = _floor(exact.replies, finer).by_probe
     quantised = None
-    if on_load:
+    if weights.weights:
         other = _floor(exact.replies, [score("another quantiser", {}, replace(as_declared, weights="other")).replies])
         base = _floor(exact.replies, [score("16-bit weights", EXACT, Rounding()).replies])
         cost = round(float(np.mean([floor.floor_logprob for floor in base.by_probe])), 7)
@@ -103,16 +102,18 @@ def record(
     )
 
 
-def _refuse_unlikely(continued: Sequence[Continued], exact: list[Reply]) -> None:
+def roundings(checkpoint: Checkpoint, config: TransformersConfig) -> tuple[Rounding, Rounding]:
+    """The reference's, which rounds weights only if they are quantised on loading, and a healthy engine's."""
+    on_load = bool(config.quant_algo) and checkpoint.quant_algo is None
+    weights = Rounding("experts" if on_load else None, config.dtype)
+    return weights, replace(weights, activations=bool(config.quant_algo))
+
+
+def refuse_unlikely(listed: Sequence[bool], among: int) -> None:
     """A server reveals a token's log-probability only while it is near the top, so such probes could not be read."""
-    listed = [
-        token in top
-        for c, reply in zip(continued, exact, strict=True)
-        for token, top in zip(c.tokens, reply.top, strict=True)
-    ]
     if np.mean(listed) < _LEAST_LISTED:
         raise EngineError(
-            f"only {np.mean(listed):.0%} of the probes' tokens are among the reference's {top_k.ASKED_FOR} likeliest: "
+            f"only {np.mean(listed):.0%} of the probes' tokens are among the reference's {among} likeliest: "
             "the engine that generated them is broken, or runs another model"
         )
 

@@ -1,4 +1,4 @@
-"""Records a checkpoint's probes and their calibration, or finds those that another task's refresh has recorded."""
+"""Records a checkpoint's probes and their calibration."""
 
 import hashlib
 import json
@@ -19,12 +19,12 @@ from moeval.formats.checkpoint_probes import (
     Texts,
 )
 from moeval.formats.run import BLOCK_FP8_OF_EXPERTS
-from moeval.refresh.calibration import EXACT, HEALTHY
+from moeval.formats.top_k import COMPARED
+from moeval.refresh.calibration import EXACT, HEALTHY, refuse_unlikely, roundings
 from moeval.refresh.checkpoint import passes
 from moeval.util.errors import EngineError
 from moeval.util.progress import Progress
 
-_LEAST_LISTED = 0.9
 _MANY_BATCHES = {"experts_implementation": "grouped_mm"}  # a Python loop over the experts would take most of the time
 
 
@@ -52,16 +52,11 @@ def record_probes(
         experts = model.experts_in_a_layer
     tokens = exact.reading.tokens
     short = tokens[: len(exact.routes)]
-    if (listed := (short[:, :1] == short[:, 1:]).any(1).mean()) < _LEAST_LISTED:
-        raise EngineError(
-            f"only {listed:.0%} of the probes' tokens are among the reference's likeliest: "
-            "the engine that generated them is broken, or runs another model"
-        )
+    refuse_unlikely((short[:, :1] == short[:, 1:]).any(1).tolist(), COMPARED)
     mistakes = [signature.mistake for signature in exact.signatures]
     header = ProbesHeader(checkpoint=digest, texts=texts, layers=layers, experts=experts, mistakes=mistakes)
-    return CheckpointProbes(header, tokens, exact.routes, exact.shares, exact.signatures), _finite(
-        exact.reading
-    ).logprobs
+    probes = CheckpointProbes(header, tokens, exact.routes, exact.shares, exact.signatures)
+    return probes, _finite(exact.reading).logprobs
 
 
 def calibrate(
@@ -80,9 +75,8 @@ def calibrate(
             return _finite(passes.scores(model, probes.header.texts, probes.tokens, stage, progress))
 
     names: list[str] = []
-    on_load = bool(config.quant_algo) and checkpoint.quant_algo is None
-    weights = Rounding("experts" if on_load else None, config.dtype)
-    as_declared = replace(weights, activations=bool(config.quant_algo))
+    weights, as_declared = roundings(checkpoint, config)
+    on_load = weights.weights is not None
     runs = [score(f"noise floor {n} of 2", changes, as_declared) for n, changes in enumerate(HEALTHY, 1)]
     exact = score("float32 reference", EXACT, weights).logprobs if on_load or as_stored is None else as_stored
     healthy = {"usual": [run.logprobs for run in runs]}
