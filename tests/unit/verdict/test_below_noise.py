@@ -200,3 +200,10 @@ def test_a_long_probe_whose_lists_say_nothing_is_judged_by_its_own_token():
     garbage = {"top": unnamed, "logprobs": [-14.0] * 48}
     logprobs = [each.model_copy(update=garbage) if "/2048/" in each.id else each for each in scored(HEALTHY)]
     assert said(judged_as(logprobs)) == ["drift from 2,048 tokens (1,024 passed)"]
+
+
+def test_a_phase_that_was_tested_less_than_the_other_is_named():
+    notes = judged_as(scored(HEALTHY) + scored(HEALTHY, "decode", listed=0, longest=512)).notes
+    assert "causes and experts were not tested in decode: too few top-k alternatives were read" in notes
+    assert "in decode, no long probe past 512 tokens could be read" in notes
+    assert not [note for note in notes if "in prefill" in note and "top-k alternatives were not compared" not in note]

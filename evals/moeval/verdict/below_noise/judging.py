@@ -53,12 +53,28 @@ def judge(context: JudgeContext, multiple: float) -> Judged:
     ]
     if not any(own.estimates for own in phases.values()):
         notes.append("causes and experts were not tested: they need the engine's top-k alternatives")
+    else:
+        notes += _gaps(phases, with_experts=bool(header.layers))
     tested = max((max(own.lengths.levels) for own in phases.values() if own.lengths), default=0)
     if header.texts.documents and tested < header.texts.longest:
         why = run.long_skipped or "the engine revealed too few of their log-probabilities"
         notes.append(f"the long probes{f' past {tested:,} tokens' * bool(tested)} were skipped: {why}")
+    notes += [
+        f"in {phase}, no long probe{f' past {reached:,} tokens' * bool(reached)} could be read"
+        for phase, own in phases.items()
+        if (reached := max(own.lengths.levels) if own.lengths else 0) < tested
+    ]
     judgement = Judgement(stated=list(filter(None, found)), notes=notes, causes=causes + by_length)
     return Judged(judgement, {phase: own.allowance for phase, own in phases.items()})
+
+
+def _gaps(phases: findings.Phases, *, with_experts: bool) -> list[str]:
+    """A result's lines speak of the phases together, so one that gave too little would go unnoticed."""
+    notes = []
+    for phase, own in phases.items():
+        if untested := ["causes"] * (not own.estimates) + ["experts"] * (with_experts and not own.scan):
+            notes.append(f"{' and '.join(untested)} were not tested in {phase}: too few top-k alternatives were read")
+    return notes
 
 
 def _causes(phases: findings.Phases, count: int) -> list[Cause]:
