@@ -16,6 +16,12 @@ def test_mtp_in_float32_drafts_as_transformers_own():
     assert drafters.run_and_compare(head, head.folder, drafters.MTP, own_drafts=True, **GRAPHS)["graph_replays"]
 
 
+@pytest.mark.parametrize("kind", drafters.OTHER_MTP)
+def test_each_published_layout_of_mtp_drafts_in_graphs_as_its_layer_does(kind):
+    head = drafters.RandomMtp(kind)
+    assert drafters.run_and_compare(head, head.folder, drafters.MTP, **GRAPHS)["graph_replays"]
+
+
 def test_eagle3_in_float32_reads_the_layers_of_a_graph():
     head = drafters.RandomEagle3(False)
     assert drafters.run_and_compare(head, head.target, head.settings, **GRAPHS)["graph_replays"]

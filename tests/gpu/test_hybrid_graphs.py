@@ -5,12 +5,13 @@ import tiny_models as tiny
 from hybrid_runs import NGRAM, TEXT_MODELS, drafted
 from moestack.layers.cache import SequenceCache
 from tiny_models import assert_matches
+from tiny_shapes import HYBRIDS
 
 pytestmark = pytest.mark.gpu(min_sm=80)
 GRAPHS = {"cuda_graph_config": {"batch_sizes": [4], "piecewise_num_tokens": [32, 64]}}
 
 
-@pytest.mark.parametrize("kind", TEXT_MODELS)
+@pytest.mark.parametrize("kind", HYBRIDS)
 @pytest.mark.parametrize("tokens", [256, 24])
 def test_padded_graphs_and_eager_steps_share_the_states(kind, tokens):
     runs = tiny.requests((9, 20, 5)), tiny.requests((200,)), tiny.requests((37, 1, 41, 200, 48))
