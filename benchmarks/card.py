@@ -39,6 +39,7 @@ def seconds(work: Callable[[], object], *, graph: bool = True, repeats: int = 9)
             work()
         work = captured.replay
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+    torch.cuda._sleep(repeats * 10**6)  # lets the host get ahead, so that the card never waits for a launch
     for start, end in events:
         _other_data().sum()
         start.record()

@@ -66,6 +66,8 @@ def record(folder: Path, layers: int = 2, tokenizer: str = GRANITE, shape: str =
             weight[named:] /= 8  # answers keep to tokens that the tokenizer has
 
     true_shapes.write_weights(true_shapes.write(checkpoint, config, tokenizer), config, adjust)
+    if (folder / "references").exists():  # the weights are seeded, so an earlier recording holds
+        return
     stack = Stack(kv_cache_config={"max_tokens": 2**16}, cuda_graph_config=None)
     case = Case(Model(name=str(checkpoint)), stack, (MMLU(), GSM8K()), data_from_environment(), folder / "references")
     started = time.perf_counter()

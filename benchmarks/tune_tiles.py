@@ -1,4 +1,4 @@
-"""Rewrites the table of tile sizes for Hopper: `python benchmarks/tune_tiles.py`, or with `--no-bf16` FP8's part."""
+"""Rewrites the table of tile sizes for Hopper: `python benchmarks/tune_tiles.py`, and `--only FORMAT` for a part."""
 
 import itertools
 import json
@@ -15,61 +15,64 @@ from triton.runtime.errors import OutOfResources
 
 import card
 from layers import SHAPES, Shape, random_tokens, random_weights
-from moestack import reference
+from moestack import kernels, reference
 from moestack.kernels.experts import launch_matmul
-from moestack.kernels.tiles import TABLE, Problem, Tile, table
+from moestack.kernels.tiles import TABLE, Problem, Tile, problem_of, table
 from moestack.weights import ExpertWeights
 
 TOKENS = (1, 16, 256, 512, 1024, 2048, 8192)
-# rows, columns, depth, warps, stages, swap, and TMA if it is on
+BLOCKS, NIBBLES = "FP8_BLOCK_SCALES", "W4A16_MXFP4"
+TUNED = {"bf16": list(SHAPES), BLOCKS: list(SHAPES)[:4], NIBBLES: ["Qwen3-30B", "gpt-oss-120b"]}
+PERSISTENT = Tile(128, 256, 128, 8, 3, swap=False, persistent=True)
+# As `Tile`: rows, columns, depth, warps, stages and swap, and then TMA and the tail.
 CANDIDATES = {
-    False: [
-        (16, 32, 256, 4, 4, 0), (16, 64, 128, 4, 4, 1), (16, 128, 128, 4, 3, 1),
-        (32, 64, 128, 4, 4, 1), (32, 128, 64, 4, 4, 1), (32, 128, 128, 4, 3, 1),
-        (64, 64, 64, 4, 4, 0), (64, 128, 64, 4, 3, 0), (64, 128, 64, 4, 4, 0), (64, 256, 64, 8, 4, 0),
-        (64, 256, 32, 4, 4, 0), (128, 128, 64, 4, 3, 0), (128, 128, 64, 8, 3, 0), (128, 256, 64, 8, 3, 0),
-        (128, 256, 64, 8, 4, 0), (256, 128, 64, 8, 4, 0),
+    "bf16": [
+        (16, 64, 128, 4, 4, 1), (16, 64, 256, 4, 4, 1), (16, 128, 128, 4, 3, 1), (16, 128, 128, 4, 5, 1),
+        (16, 128, 128, 4, 5, 1, 1), (16, 64, 128, 4, 5, 1, 1), (32, 64, 128, 4, 4, 1), (32, 128, 64, 4, 4, 1),
+        (32, 128, 64, 4, 5, 1, 1), (64, 128, 64, 4, 3, 0), (64, 128, 64, 4, 4, 0, 1), (64, 256, 64, 8, 4, 0),
+        (128, 128, 64, 4, 3, 0, 1, 64), (128, 256, 64, 8, 4, 0, 0, 64), (128, 256, 64, 8, 4, 0, 1, 64),
+        (256, 128, 64, 8, 4, 0, 1, 128),
     ],
-    True: [
-        (16, 32, 128, 2, 5, 0), (16, 32, 128, 4, 5, 0), (16, 64, 128, 4, 5, 0), (16, 128, 128, 4, 4, 1),
-        (16, 128, 128, 4, 6, 1), (32, 64, 128, 4, 4, 0), (32, 128, 128, 4, 3, 1), (32, 128, 128, 4, 4, 1),
-        (32, 256, 128, 8, 4, 1), (64, 64, 128, 4, 4, 0), (64, 128, 128, 4, 3, 0), (64, 128, 128, 4, 4, 0),
-        (64, 256, 128, 4, 2, 0), (64, 256, 128, 8, 4, 0), (128, 128, 128, 8, 3, 0), (128, 256, 128, 8, 3, 0),
-        (128, 256, 128, 8, 4, 0), (64, 128, 128, 4, 3, 0, 1), (64, 128, 128, 4, 4, 0, 1), (128, 128, 128, 4, 3, 0, 1),
+    BLOCKS: [
+        (16, 32, 128, 4, 5, 0), (16, 64, 128, 4, 5, 0), (16, 128, 128, 4, 4, 1), (16, 128, 128, 4, 6, 1),
+        (16, 128, 128, 4, 8, 1, 1), (32, 128, 128, 4, 3, 1), (32, 128, 128, 4, 4, 1), (64, 128, 128, 4, 4, 0),
+        (64, 128, 128, 4, 3, 0, 1), (64, 128, 128, 4, 4, 0, 1), (128, 128, 128, 4, 3, 0, 1),
         (128, 256, 128, 8, 3, 0, 1),
+    ],
+    NIBBLES: [
+        (16, 64, 128, 4, 4, 1), (16, 64, 128, 4, 6, 1), (16, 128, 128, 4, 4, 1), (16, 128, 128, 8, 5, 1),
+        (32, 64, 128, 4, 4, 1), (32, 128, 128, 4, 4, 1), (64, 128, 128, 4, 3, 1, 0, 16),
+        (128, 128, 128, 8, 4, 1, 0, 32), (128, 256, 128, 8, 4, 1, 0, 32), (256, 128, 128, 8, 3, 1, 0, 32),
     ],
 }  # fmt: skip
 
 
-def weights_of(shape: Shape, fp8: bool) -> ExpertWeights:
-    return random_weights(shape, "FP8_BLOCK_SCALES" if fp8 else None)
+def weights_of(shape: Shape, name: str) -> ExpertWeights:
+    return random_weights(shape, None if name == "bf16" else name)
 
 
 def matmuls(shape: Shape, weights: ExpertWeights, tokens: int) -> Iterator[tuple[Problem, list[Any]]]:
     """The layer's two matmuls, each with its arguments. The last is the output, holding the right answer."""
     values, ids, _ = random_tokens(shape, tokens)
-    order, starts = reference.group_by_expert(ids, shape.experts)
+    order, starts = kernels.group_by_expert(ids, shape.experts) if tokens > 1 else (None, ids[0])
     for projection, activation, outputs in (
         (weights.gate_up, weights.activation, shape.intermediate_size),
         (weights.down, None, shape.hidden),
     ):
-        operand = (values, None) if projection.scale is None else reference.quantize_rows(values)
+        operand = reference.quantize_inputs(values, projection)
         values = values.new_empty(ids.numel(), outputs)
         arguments = [*operand, projection, activation, order, starts, values]
         reference.expert_matmul(*arguments)
-        weight = projection.stacked
-        yield (
-            Problem(weight.itemsize, activation is not None, ids.numel() / shape.experts, *weight.shape[1:]),
-            arguments,
-        )
+        yield problem_of(projection, ids.numel(), gated=activation is not None), arguments
 
 
-def compile_tile(fp8: bool, tile: Tile) -> bool:
+def compile_tile(name: str, tile: Tile) -> bool:
     """Fills Triton's cache on disk, for depths that the tile divides and those that it does not."""
     try:
-        for shape in (Shape(2, 1, 256, 256), Shape(2, 1, 256, 192)):
-            for _, arguments in matmuls(shape, weights_of(shape, fp8), 1):
-                launch_matmul(tile, *arguments)
+        for shape in (Shape(2, 1, 256, 256), Shape(2, 1, 192, 192)):
+            for tokens in (1, 2) if tile.rows == 16 else (2,):
+                for _, arguments in matmuls(shape, weights_of(shape, name), tokens):
+                    launch_matmul(tile, *arguments)
     except OutOfResources:
         return False
     return True
@@ -77,9 +80,9 @@ def compile_tile(fp8: bool, tile: Tile) -> bool:
 
 def fastest(problem: Problem, arguments: list[Any], tiles: list[Tile]) -> list[tuple[float, Tile]]:
     *inputs, expected = arguments
-    timed = []
+    tallest, timed = 16 if problem.rows <= 4 else 4 * problem.rows, []
     for tile in tiles:
-        if min(problem.rows, 128) / 4 <= tile.rows <= max(32, 4 * problem.rows):
+        if min(problem.rows, 128) / 2 <= tile.rows <= tallest:
             out = torch.zeros_like(expected)
             time = card.seconds(partial(launch_matmul, tile, *inputs, out), graph=False, repeats=5)
             if not (out - expected).float().norm() < 0.02 * expected.float().norm():
@@ -88,19 +91,31 @@ def fastest(problem: Problem, arguments: list[Any], tiles: list[Tile]) -> list[t
     return sorted(timed)
 
 
-def main(bf16: bool = True) -> None:
-    precisions = (False, True) if bf16 else (True,)
-    candidates = [(fp8, Tile(*tile[:5], *map(bool, tile[5:]))) for fp8 in precisions for tile in CANDIDATES[fp8]]
-    with ProcessPoolExecutor(min(16, os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
-        candidates = list(itertools.compress(candidates, pool.map(compile_tile, *zip(*candidates, strict=True))))
-    entries = [] if bf16 else [entry for entry in table() if entry[0].itemsize > 1]
-    for (name, shape), fp8 in itertools.product(SHAPES.items(), precisions):
-        weights, tiles = weights_of(shape, fp8), [tile for kind, tile in candidates if kind == fp8]
-        for problem, arguments in (pair for tokens in TOKENS for pair in matmuls(shape, weights, tokens)):
+def compiled(names: list[str]) -> list[tuple[str, Tile]]:
+    candidates = [(name, PERSISTENT) for name in names if name != NIBBLES]
+    candidates += [(name, Tile(*t[:5], *map(bool, t[5:7]), *t[7:])) for name in names for t in CANDIDATES[name][::-1]]
+    with ProcessPoolExecutor(min(12, os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
+        return list(itertools.compress(candidates, pool.map(compile_tile, *zip(*candidates, strict=True))))
+
+
+def tune(name: str, tiles: list[Tile]) -> None:
+    entries = []
+    for shape in TUNED[name]:
+        weights = weights_of(SHAPES[shape], name)
+        for problem, arguments in (pair for tokens in TOKENS for pair in matmuls(SHAPES[shape], weights, tokens)):
             timed = fastest(problem, arguments, tiles)
-            print(name, *problem[:3], *(f"{1e6 * time:.0f}us{list(map(int, tile))}" for time, tile in timed))
-            entries.append((problem, timed[0][1]))
-    TABLE.write_text("[\n" + ",\n".join(map(json.dumps, entries)) + "\n]\n")
+            print(shape, *problem[:3], *(f"{1e6 * time:.1f}us{list(map(int, tile))}" for time, tile in timed))
+            best = next(tile for _, tile in timed if not tile.persistent)
+            entries.append((problem, best._replace(persistent=timed[0][1].persistent)))
+    entries += [entry for entry in table() if entry[0].itemsize != entries[0][0].itemsize]
+    TABLE.write_text("[\n" + ",\n".join(map(json.dumps, sorted(entries))) + "\n]\n")
+    table.cache_clear()
+
+
+def main(only: str = "") -> None:
+    candidates = compiled(names := [only] if only else list(TUNED))
+    for name in names:
+        tune(name, [tile for its, tile in candidates if its == name])
 
 
 if __name__ == "__main__":

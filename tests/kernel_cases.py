@@ -59,8 +59,9 @@ def expert_weights(experts, size, intermediate_size, dtype, *, activation=None, 
             torch.stack(values).view(experts, -1, depth), biases, torch.stack(scales).unflatten(0, (-1, parts))
         )
 
+    activation = activation or Activation("silu")
     return ExpertWeights(
-        projection(2, intermediate_size, size), projection(1, size, intermediate_size), activation or Activation("silu")
+        projection(activation.parts, intermediate_size, size), projection(1, size, intermediate_size), activation
     )
 
 
@@ -73,7 +74,7 @@ def check_grouping(tokens, experts, top_k):
 
 def check_matmuls(tokens, top_k, weights, dtype, tile=None):
     ids, _ = routes(tokens, weights.experts, top_k)
-    order, starts = reference.group_by_expert(ids, weights.experts)
+    order, starts = reference.group_by_expert(ids, weights.experts) if tokens > 1 else (None, ids[0])
     _, size, intermediate_size = weights.down.weight.shape
     steps = [
         (weights.gate_up, weights.activation, randn(tokens, size, dtype=dtype), intermediate_size),

@@ -73,7 +73,7 @@ def expert_weights(weight_format, experts, size, intermediate_size, dtype, activ
 
 def check_matmuls(tokens, top_k, weights, dtype, tile=None):
     ids, _ = cases.routes(tokens, weights.experts, top_k)
-    order, starts = reference.group_by_expert(ids, weights.experts)
+    order, starts = reference.group_by_expert(ids, weights.experts) if tokens > 1 else (None, ids[0])
     _, size, intermediate_size = weights.down.shape
     steps = [
         (weights.gate_up, weights.activation, cases.randn(tokens, size, dtype=dtype), intermediate_size),

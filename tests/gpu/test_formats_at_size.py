@@ -14,16 +14,19 @@ from moestack.quant import FORMATS
 pytestmark = pytest.mark.gpu(min_sm=89)
 seeded = kernel_cases.seeded
 BF16 = torch.bfloat16
+TUNED = {tile for problem, tile in tiles.table() if problem.itemsize < 1}
 
 
 @pytest.mark.parametrize("name", cases.WEIGHTS.values())
-@pytest.mark.parametrize("tokens", [3, 900])
+@pytest.mark.parametrize("tokens", [1, 3, 900])
 def test_matmuls_at_sizes_that_no_tile_divides(name, tokens):
     cases.check_matmuls(tokens, 4, cases.expert_weights(cases.EVERY_FORMAT[name], 9, 1056, 352, BF16), BF16)
 
 
-@pytest.mark.parametrize("tile", sorted({tile for _, tile in tiles.PACKED}), ids=str)
+@pytest.mark.parametrize("tile", sorted({tile for _, tile in tiles.PACKED} | TUNED), ids=str)
 def test_every_tile_at_the_size_of_gpt_oss(tile):
+    if tile in TUNED and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the table is for Hopper")
     cases.check_matmuls(333, 4, cases.expert_weights(FORMATS["W4A16_MXFP4"], 6, 2880, 2880, BF16), BF16, tile)
 
 

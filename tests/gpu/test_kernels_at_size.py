@@ -6,6 +6,7 @@ import torch
 import kernel_cases as cases
 from moestack.activation import Activation
 from moestack.kernels import tiles
+from moestack.kernels.experts import KNOWN_GLUON
 from moestack.layers.backends.fused import fused
 from moestack.layers.backends.grouped import grouped
 from moestack.layers.backends.vanilla import vanilla
@@ -14,13 +15,16 @@ from moestack.layers.workspace import Workspace
 pytestmark = pytest.mark.gpu(min_sm=89)
 seeded = cases.seeded
 BF16 = torch.bfloat16
+TUNED = {(problem.itemsize == 1, tile) for problem, tile in tiles.table() if problem.itemsize >= 1}
 
 
 def triton_backend():
     return partial(fused, workspace=Workspace(torch.device("cuda")))
 
 
-@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 128, 8), (333, 32, 8), (8191, 256, 8)])
+@pytest.mark.parametrize(
+    ("tokens", "experts", "top_k"), [(1, 128, 8), (333, 32, 8), (1024, 128, 8), (8191, 256, 8), (40001, 512, 10)]
+)
 def test_grouping(tokens, experts, top_k):
     cases.check_grouping(tokens, experts, top_k)
 
@@ -37,14 +41,22 @@ def test_matmuls(shape, activation, tokens, fp8):
     cases.check_matmuls(tokens, 4, weights, BF16)
 
 
-@pytest.mark.parametrize(
-    ("fp8", "tile"), sorted({(problem.itemsize == 1, tile) for problem, tile in tiles.table()}), ids=str
-)
+@pytest.mark.parametrize(("fp8", "tile"), sorted(TUNED), ids=str)
 def test_every_tuned_tile(fp8, tile):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the table is for Hopper")
     for tokens in (1, 333):
         cases.check_matmuls(tokens, 4, cases.expert_weights(9, 1040, 176, BF16, bias=True, fp8=fp8), BF16, tile)
+
+
+@pytest.mark.gpu(min_sm=90)
+@pytest.mark.skipif(not KNOWN_GLUON, reason="this release of Triton takes the other kernels")
+@pytest.mark.parametrize(("fp8", "dtype"), [(False, BF16), (False, torch.float16), (True, BF16)])
+@pytest.mark.parametrize("activation", [cases.CLAMPED, Activation("relu2", gated=False)], ids=["gated", "no gate"])
+def test_the_persistent_kernel_with_fewer_and_more_tiles_than_multiprocessors(activation, fp8, dtype):
+    weights = cases.expert_weights(9, 1040, 176, dtype, activation=activation, bias=True, fp8=fp8)
+    for tokens in (2, 333, 20001):
+        cases.check_matmuls(tokens, 4, weights, dtype, tiles.Tile(64, 128, 128, 4, 3, swap=False, persistent=True))
 
 
 @pytest.mark.parametrize("fp8", [False, True])

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from moestack.inputs import Inputs
-from moestack.kernels.tiles import is_hopper
+from moestack.kernels.launching import is_hopper
 
 _NO_WINDOW = 2**30
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -127,22 +127,27 @@ def _attend(
         oldest, reach = (past + offset) // window * window, ((past + token) % window + 1)[:, None]
     else:
         oldest, reach = tl.maximum(past + offset - window + 1, 0), window
-    for begin in range(oldest, end, COLUMNS):
-        column = begin + tl.arange(0, COLUMNS)
-        held = tl.minimum(column, end - 1)  # never read what no token has written
-        place = (tl.load(table + held // PAGE).to(tl.int64) * PAGE + held % PAGE) * KV_HEADS + kv_head
-        k = tl.load(keys + place[:, None] * KEY_DIM + key_lane[None, :], in_key, 0.0).to(q.dtype)
-        v = tl.load(values + place[:, None] * VALUE_DIM + value_lane[None, :], in_value, 0.0).to(q.dtype)
-        age = (past + token)[:, None] - column[None, :]
-        scores = tl.dot(q, k.T, input_precision="ieee") * (scale * _LOG2_E)
-        if soft_cap is not None:
-            scores = _tanh(scores / (soft_cap * _LOG2_E)) * (soft_cap * _LOG2_E)
-        scores = tl.where((age >= 0) & (age < reach), scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        shares, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        mass = mass * shrink + tl.sum(shares, 1)
-        total = tl.dot(shares.to(v.dtype), v, total * shrink[:, None], input_precision="ieee")
-        top = new_top
+    clear = oldest  # every row sees all the keys before this one, which thus need no mask
+    if not DECODE and not CHUNKED:
+        clear = tl.where(end <= window, (past + offset + 1) // COLUMNS * COLUMNS, oldest)
+    for MASKED in tl.static_range(1 if DECODE or CHUNKED else 0, 2):
+        for begin in range(clear if MASKED else oldest, end if MASKED else clear, COLUMNS):
+            column = begin + tl.arange(0, COLUMNS)
+            held = (tl.minimum(column, end - 1) if MASKED else column).to(tl.uint32)  # never what no token has written
+            place = (tl.load(table + held // PAGE).to(tl.int64) * PAGE + held % PAGE) * KV_HEADS + kv_head
+            k = tl.load(keys + place[:, None] * KEY_DIM + key_lane[None, :], in_key, 0.0).to(q.dtype)
+            v = tl.load(values + place[:, None] * VALUE_DIM + value_lane[None, :], in_value, 0.0).to(q.dtype)
+            scores, factor = tl.dot(q, k.T, input_precision="ieee"), scale * _LOG2_E
+            if soft_cap is not None:
+                scores, factor = _tanh(scores * (scale / soft_cap)), soft_cap * _LOG2_E
+            if MASKED:
+                age = (past + token)[:, None] - column[None, :]
+                scores = tl.where((age >= 0) & (age < reach), scores, float("-inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1) * factor)
+            shares, shrink = tl.exp2(scores * factor - new_top[:, None]), tl.exp2(top - new_top)
+            mass = mass * shrink + tl.sum(shares, 1)
+            total = tl.dot(shares.to(v.dtype), v, total * shrink[:, None], input_precision="ieee")
+            top = new_top
 
     result = total / tl.where(mass == 0, 1.0, mass)[:, None]  # a padding row attends to nothing
     if scales is not None:

@@ -5,13 +5,32 @@ import triton.language as tl
 
 
 @triton.jit
+def load(places, inside, EVEN: tl.constexpr):
+    return tl.load(places) if EVEN else tl.load(places, inside, 0.0)
+
+
+@triton.jit
+def steps_of(depth, DEPTH: tl.constexpr):
+    steps = tl.cdiv(depth, DEPTH)
+    tl.assume(steps > 0)  # a path around the loop can make the assembler wait for each matrix instruction in turn
+    return steps
+
+
+@triton.jit
+def _sigmoid(values):
+    """Within a few float32 roundings, in a third of the instructions that a division takes."""
+    root = tl.rsqrt(1 + tl.exp2(values * -1.4426950408889634))
+    return root * root
+
+
+@triton.jit
 def curve(values, KIND: tl.constexpr):
     if KIND == "silu":
-        values = values * tl.sigmoid(values)
+        values = values * _sigmoid(values)
     elif KIND == "gelu":
         values = 0.5 * values * (1 + tl.erf(values * 0.7071067811865476))
     elif KIND == "gelu_tanh":  # (1 + tanh(x)) / 2 is sigmoid(2x)
-        values = values * tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
+        values = values * _sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
     elif KIND == "relu":
         values = tl.where(values < 0, 0.0, values)
     elif KIND == "relu2":
@@ -23,7 +42,7 @@ def curve(values, KIND: tl.constexpr):
 def activate(gate, up, alpha, limit, KIND: tl.constexpr):
     if KIND == "clamped":
         gate = tl.minimum(gate, limit)
-        activated = gate * tl.sigmoid(alpha * gate) * (tl.minimum(tl.maximum(up, -limit), limit) + 1)
+        activated = gate * _sigmoid(alpha * gate) * (tl.minimum(tl.maximum(up, -limit), limit) + 1)
     elif KIND == "clamp_silu":
         activated = curve(tl.minimum(gate, limit), "silu") * tl.minimum(tl.maximum(up, -limit), limit)
     elif KIND == "silu_clamp":
@@ -55,8 +74,19 @@ def finish(result, out, target, real, column_tile, width, alpha, limit, KIND: tl
 
 
 @triton.jit
-def locate(starts, experts, column_tiles, EXPERTS: tl.constexpr, ROWS: tl.constexpr):
+def locate(order, starts, experts, column_tiles, EXPERTS: tl.constexpr, ROWS: tl.constexpr):
     """This program's expert, first and last row, and column tile. Neighbours share weights, for the L2 cache."""
+    if order is None:
+        first, column_tile = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
+        expert = tl.load(starts + first)
+        end = first + ((expert >= 0) & (expert < experts)).to(tl.int32)
+    else:
+        expert, first, end, column_tile = _search(starts, experts, column_tiles, EXPERTS, ROWS)
+    return expert.to(tl.int64), first, end, column_tile
+
+
+@triton.jit
+def _search(starts, experts, column_tiles, EXPERTS: tl.constexpr, ROWS: tl.constexpr):
     every = tl.arange(0, EXPERTS)
     counts = tl.load(starts + every + 1, every < experts, 0) - tl.load(starts + every, every < experts, 0)
     programs = tl.cdiv(counts, ROWS) * column_tiles
@@ -65,4 +95,16 @@ def locate(starts, experts, column_tiles, EXPERTS: tl.constexpr, ROWS: tl.conste
     local = tl.program_id(0) - tl.sum(tl.where(earlier & (every < expert), programs, 0))
     start, end = tl.load(starts + expert), tl.load(starts + expert + 1)
     row_tiles = tl.maximum(tl.cdiv(end - start, ROWS), 1)
-    return expert.to(tl.int64), start + local % row_tiles * ROWS, end, local // row_tiles
+    return expert, start + local % row_tiles * ROWS, end, local // row_tiles
+
+
+@triton.jit
+def rows_of(order, first, end, top_k, ACTIVATION: tl.constexpr, ROWS: tl.constexpr):
+    """A tile's rows of the inputs and of the outputs, and which are real.
+
+    Those past the expert's last repeat it, so that the loop needs no masks.
+    """
+    row = tl.minimum(first + tl.arange(0, ROWS), end - 1)
+    pair = row if order is None else tl.load(order + row)
+    source, target = row if ACTIVATION is None else pair // top_k, pair if ACTIVATION is None else row
+    return source.to(tl.int64), target, first + tl.arange(0, ROWS) < end

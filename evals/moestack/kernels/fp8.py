@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moestack.kernels.expert_parts import activate, curve, locate
+from moestack.kernels.expert_parts import activate, curve, load, locate, rows_of, steps_of
+from moestack.kernels.launching import chained, follow, release
 from moestack.kernels.tiles import Tile
 from moestack.quant.fp8 import BLOCK, FP8, FP8_MAX
 
@@ -16,7 +17,11 @@ _BLOCK = tl.constexpr(BLOCK)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _quantize(source, out, scales, rows, width, LARGEST: tl.constexpr, ROWS: tl.constexpr, GROUP: tl.constexpr):
+def _quantize(
+    source, out, scales, rows, width,
+    LARGEST: tl.constexpr, ROWS: tl.constexpr, GROUP: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    follow(CHAINED)
     groups = tl.cdiv(width, GROUP)
     group = tl.program_id(0) % groups
     row = (tl.program_id(0) // groups).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -35,7 +40,7 @@ def quantize_rows(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     out = values.new_empty(rows, width, dtype=FP8)
     scales = values.new_empty(rows, groups, dtype=torch.float32)
     _quantize[(-(-rows // _ROWS) * groups,)](
-        values.contiguous(), out, scales, rows, width, LARGEST=FP8_MAX, ROWS=_ROWS, GROUP=BLOCK
+        values.contiguous(), out, scales, rows, width, LARGEST=FP8_MAX, ROWS=_ROWS, GROUP=BLOCK, **chained(out.device)
     )
     return out, scales
 
@@ -48,16 +53,11 @@ def tma_operands(tile: Tile, inputs: torch.Tensor, weights: torch.Tensor, *, gat
     )
 
 
-@triton.jit
-def _load(places, inside, EVEN: tl.constexpr):
-    return tl.load(places) if EVEN else tl.load(places, inside, 0.0)
-
-
 @triton.jit(do_not_specialize=["experts", "top_k"])
 def scaled_matmul(
     inputs, weights, input_scales, weight_scales, bias, out, order, starts,
     experts, top_k, width, depth, alpha, limit,
-    ACTIVATION: tl.constexpr, PARTS: tl.constexpr, EXPERTS: tl.constexpr, EVEN: tl.constexpr,
+    ACTIVATION: tl.constexpr, PARTS: tl.constexpr, EXPERTS: tl.constexpr, EVEN: tl.constexpr, CHAINED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SWAP: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
     # A tile is two halves, each within one scale block: the gate and the up projection, or else neighbouring columns.
@@ -65,15 +65,13 @@ def scaled_matmul(
     HALF: tl.constexpr = COLUMNS // 2
     OUTPUTS: tl.constexpr = COLUMNS // PARTS
     tl.static_assert(DEPTH == _BLOCK and HALF <= _BLOCK)
+    follow(CHAINED)
     column_tiles = tl.cdiv(width, OUTPUTS)
-    expert, first, end, column_tile = locate(starts, experts, column_tiles, EXPERTS, ROWS)
+    expert, first, end, column_tile = locate(order, starts, experts, column_tiles, EXPERTS, ROWS)
     if (first >= end) | (column_tile >= column_tiles):
         return
 
-    # Rows and columns past the edge repeat the last one, so that the loop needs no masks.
-    row = tl.minimum(first + tl.arange(0, ROWS), end - 1)
-    pair = tl.load(order + row)
-    source = (row if ACTIVATION is None else pair // top_k).to(tl.int64)
+    source, target, real = rows_of(order, first, end, top_k, ACTIVATION, ROWS)
     lane, inner = tl.arange(0, HALF), tl.arange(0, DEPTH)
     low_start = column_tile * OUTPUTS
     high_start = low_start + (OUTPUTS - HALF)
@@ -86,7 +84,7 @@ def scaled_matmul(
         high_places = high_unit[:, None] * depth + inner[None, :]
     if not TMA_INPUTS:
         left = inputs + source[:, None] * depth + inner[None, :]
-    steps, blocks = tl.cdiv(depth, DEPTH), tl.cdiv(width, _BLOCK)
+    steps, blocks = steps_of(depth, DEPTH), tl.cdiv(width, _BLOCK)
     input_scales += source * steps
     low_scales = weight_scales + (low_part * blocks + low_start // _BLOCK) * steps
     high_scales = weight_scales + (high_part * blocks + tl.minimum(high_start // _BLOCK, blocks - 1)) * steps
@@ -99,13 +97,13 @@ def scaled_matmul(
         if TMA_INPUTS:
             a = inputs.load([first, step * DEPTH])
         else:
-            a = _load(left, inside, EVEN)
+            a = load(left, inside, EVEN)
             left += DEPTH
         if TMA:  # a copy reads on into the next expert's rows, whose results are not stored
             b = weights.load([(low_part * width + low_start).to(tl.int32), step * DEPTH])
             c = weights.load([(high_part * width + high_start).to(tl.int32), step * DEPTH])
         else:
-            b, c = _load(low_weights + low_places, inside, EVEN), _load(high_weights + high_places, inside, EVEN)
+            b, c = load(low_weights + low_places, inside, EVEN), load(high_weights + high_places, inside, EVEN)
             low_weights += DEPTH
             high_weights += DEPTH
         low_factor, high_factor = by_row * by_low, by_row * by_high
@@ -118,14 +116,14 @@ def scaled_matmul(
         else:
             low += tl.dot(a, b.T) * low_factor[:, None]
             high += tl.dot(a, c.T) * high_factor[:, None]
+    release(CHAINED)
 
     if SWAP:
         low, high = low.T, high.T
     if bias is not None:
         low += tl.load(bias + low_part * width + low_unit).to(tl.float32)[None, :]
         high += tl.load(bias + high_part * width + high_unit).to(tl.float32)[None, :]
-    real = (first + tl.arange(0, ROWS) < end)[:, None]
-    target = (pair if ACTIVATION is None else row).to(tl.int64)[:, None]
+    real, target = real[:, None], target.to(tl.int64)[:, None]
     places = out + target * width + lane[None, :]
     if PARTS == 1:
         low, high = curve(low, ACTIVATION), curve(high, ACTIVATION)

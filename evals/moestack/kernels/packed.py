@@ -3,21 +3,26 @@
 import math
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
-from moestack.kernels.expert_parts import finish, locate
+from moestack.kernels.expert_parts import finish, locate, rows_of, steps_of
+from moestack.kernels.launching import follow
 from moestack.kernels.tiles import Tile
 from moestack.weights import Projection
 
 
-def packed_options(tile: Tile, projection: Projection) -> dict[str, Any]:
-    """The arguments of `packed_matmul` that describe the format."""
+def packed_operands(
+    tile: Tile, inputs: torch.Tensor, scales: torch.Tensor | None, projection: Projection
+) -> tuple[list[Any], dict[str, Any]]:
+    """The first arguments of `packed_matmul`, and those that describe the format."""
     weight_format, scale = projection.format, projection.scale
     assert weight_format is not None
     assert scale is not None
     height, group = weight_format.block
-    return {
+    beside = scale, projection.zero, projection.global_scale, projection.groups
+    return [inputs, projection.stacked, scales, *beside], {
         "row_bytes": projection.stacked.shape[2],
         "scale_rows": scale.shape[2],
         "scale_columns": scale.shape[3],
@@ -69,11 +74,24 @@ def _blocks(scales, zeros, groups, step, depth, DEPTH: tl.constexpr, GROUP: tl.c
     return tl.load(scales + block), 0 if zeros is None else tl.load(zeros + block)
 
 
+@triton.jit
+def scaled(result, global_scales, matrix, input_scales, source, bias, unit, DIVIDES: tl.constexpr):
+    """With the scales that wait until after the product, and the bias."""
+    if global_scales is not None:
+        global_scale = tl.load(global_scales + matrix)
+        result *= (1 / global_scale if DIVIDES else global_scale)[None, :]
+    if input_scales is not None:
+        result *= tl.load(input_scales + source)[:, None]
+    if bias is not None:
+        result += tl.load(bias + unit).to(tl.float32)[None, :]
+    return result
+
+
 @triton.jit(do_not_specialize=["experts", "top_k", "scale_rows"])
 def packed_matmul(
     inputs, weights, input_scales, scales, zeros, global_scales, groups, bias, out, order, starts,
     experts, top_k, width, depth, alpha, limit, row_bytes, scale_rows, scale_columns,
-    ACTIVATION: tl.constexpr, PARTS: tl.constexpr, EXPERTS: tl.constexpr, EVEN: tl.constexpr,
+    ACTIVATION: tl.constexpr, PARTS: tl.constexpr, EXPERTS: tl.constexpr, EVEN: tl.constexpr, CHAINED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SWAP: tl.constexpr,
     CODES: tl.constexpr, PER_BYTE: tl.constexpr, POWER_SCALES: tl.constexpr, DIVIDES: tl.constexpr,
     HEIGHT: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
@@ -83,15 +101,13 @@ def packed_matmul(
     tl.static_assert(SWAP, "only the first operand of Hopper's fast instruction can come from registers")
     OUTPUTS: tl.constexpr = COLUMNS // PARTS
     BYTES: tl.constexpr = DEPTH // PER_BYTE
+    follow(CHAINED)
     column_tiles = tl.cdiv(width, OUTPUTS)
-    expert, first, end, column_tile = locate(starts, experts, column_tiles, EXPERTS, ROWS)
+    expert, first, end, column_tile = locate(order, starts, experts, column_tiles, EXPERTS, ROWS)
     if (first >= end) | (column_tile >= column_tiles):
         return
 
-    # Rows and columns past the edge repeat the last one, so that the loop needs no masks.
-    row = tl.minimum(first + tl.arange(0, ROWS), end - 1)
-    pair = tl.load(order + row)
-    source = (row if ACTIVATION is None else pair // top_k).to(tl.int64)
+    source, target, real = rows_of(order, first, end, top_k, ACTIVATION, ROWS)
     lane, inner, byte = tl.arange(0, COLUMNS), tl.arange(0, DEPTH), tl.arange(0, BYTES)
     matrix = expert * PARTS + lane % PARTS
     output = tl.minimum(column_tile * OUTPUTS + lane // PARTS, width - 1)
@@ -104,7 +120,7 @@ def packed_matmul(
 
     total = tl.zeros([COLUMNS, ROWS], tl.float32)
     scale, zero = _blocks(row_scales, row_zeros, row_groups, 0, depth, DEPTH, GROUP, RUN)
-    for step in range(tl.cdiv(depth, DEPTH)):
+    for step in range(steps_of(depth, DEPTH)):
         if EVEN:
             a, stored = tl.load(left), tl.load(right)
         else:
@@ -135,12 +151,5 @@ def packed_matmul(
     result = total.T
     if GROUP is None:
         result *= tl.load(scales + scale_row).to(tl.float32)[None, :]
-    if global_scales is not None:
-        global_scale = tl.load(global_scales + matrix)
-        result *= (1 / global_scale if DIVIDES else global_scale)[None, :]
-    if input_scales is not None:
-        result *= tl.load(input_scales + source)[:, None]
-    if bias is not None:
-        result += tl.load(bias + matrix * width + output).to(tl.float32)[None, :]
-    target, real = pair if ACTIVATION is None else row, first + tl.arange(0, ROWS) < end
+    result = scaled(result, global_scales, matrix, input_scales, source, bias, matrix * width + output, DIVIDES)
     finish(result, out, target, real, column_tile, width, alpha, limit, ACTIVATION, PARTS)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from moestack.kernels.launching import is_hopper
 from moestack.quant.fp8 import BLOCK
 from moestack.weights import Projection
 
@@ -21,7 +22,9 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     swap: bool
-    tma: bool = False  # FP8 only: Hopper's tensor memory accelerator fetches the operands
+    tma: bool = False  # Hopper's tensor memory accelerator fetches the operands
+    tail: int = 0  # an expert's last rows take a tile this tall, if they fit
+    persistent: bool = False  # the persistent kernel is faster still, where it can run
 
 
 # For weights that are decoded in the matmul, by the most rows of an average expert that each serves.
@@ -34,26 +37,25 @@ PACKED = [
 
 
 class Problem(NamedTuple):
-    itemsize: int
+    itemsize: float  # of a weight
     gated: bool
     rows: float  # of an average expert
     units: int
     depth: int
 
 
-def choose_tile(weight: torch.Tensor, pairs: int, *, gated: bool) -> Tile:
-    experts, units, depth = weight.shape
-    return _choose(weight.device, Problem(weight.itemsize, gated, pairs / experts, units, depth))
+def problem_of(projection: Projection, pairs: int, *, gated: bool) -> Problem:
+    (experts, units, depth), stored = projection.shape, projection.stacked
+    return Problem(stored.itemsize * stored.shape[2] / depth, gated, pairs / experts, units, depth)
+
+
+def choose_tile(projection: Projection, pairs: int, *, gated: bool) -> Tile:
+    return _choose(projection.stacked.device, problem_of(projection, pairs, gated=gated))
 
 
 @functools.lru_cache(maxsize=4096)
 def _choose(device: torch.device, problem: Problem) -> Tile:
     return (tuned_tile(problem) if is_hopper(device) else None) or default_tile(problem)
-
-
-@functools.cache
-def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def tuned_tile(problem: Problem) -> Tile | None:
@@ -65,7 +67,7 @@ def tuned_tile(problem: Problem) -> Tile | None:
 def default_tile(problem: Problem) -> Tile:
     """Needs at most 72 KB of shared memory, which every card since Ampere has."""
     rows = 16 if problem.rows <= 12 else 32 if problem.rows <= 24 else 64
-    depth = BLOCK // problem.itemsize  # FP8 must step by its scale blocks
+    depth = int(BLOCK / problem.itemsize)  # FP8 must step by its scale blocks
     return Tile(rows, 64 if rows == 16 else 128, depth, warps=4, stages=3, swap=False)
 
 

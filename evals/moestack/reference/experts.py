@@ -28,15 +28,22 @@ def expert_matmul(
     scales: torch.Tensor | None,
     projection: Projection,
     activation: Activation | None,
-    order: torch.Tensor,
+    order: torch.Tensor | None,
     starts: torch.Tensor,
     out: torch.Tensor,
 ) -> None:
-    """With an activation: from a row a token to grouped rows. Without: from grouped rows to a row a pair."""
+    """With an activation: from a row a token to grouped rows. Without: from grouped rows to a row a pair.
+
+    One token needs no grouping. Then `order` is None, each pair keeps its row, and `starts` holds its expert.
+    """
     values = inputs
     if scales is not None:
         values = inputs.float() * scales if scales.shape[1] == 1 else dequantize(inputs, scales, block_rows=1)
-    for expert, (start, end) in enumerate(itertools.pairwise(starts.tolist())):
+    runs = list(enumerate(itertools.pairwise(starts.tolist())))
+    if order is None:
+        order = torch.arange(len(out), device=out.device)
+        runs = [(expert, (pair, pair + 1)) for pair, expert in enumerate(starts.tolist()) if expert >= 0]
+    for expert, (start, end) in runs:
         pairs = order[start:end].long()
         if activation is None:
             out[pairs] = project(values[start:end], projection, expert).to(out.dtype)

@@ -31,6 +31,12 @@ _LOGIT_ROWS = 256  # at once; a row of a large vocabulary takes megabytes
 _LARGEST_OUTPUT = OutputOptions(float32_logits=True, top_logprobs=20)  # that the profile run leaves room for
 
 
+def _sent(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A copy from memory that is not pinned can make the host wait for the step, and not plan the next."""
+    held = torch.from_numpy(array)
+    return held.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else held
+
+
 @dataclass(frozen=True)
 class RunnerConfig:
     """All that a rank needs to build its runner."""
@@ -99,10 +105,7 @@ class ModelRunner:
             reads = np.flatnonzero(in_float32 == float32)
             for start in range(0, len(reads), _LOGIT_ROWS):
                 part = reads[start : start + _LOGIT_ROWS]
-                rows, wanted = (
-                    torch.from_numpy(array[part]).to(hidden.device, non_blocking=True)
-                    for array in (batch.read_rows, batch.targets)
-                )
+                rows, wanted = (_sent(array[part], hidden.device) for array in (batch.read_rows, batch.targets))
                 logprobs = self.logits(hidden[rows], float32).log_softmax(-1, dtype=torch.float32)
                 best = self.choose(logprobs, batch, part)[:, None]
                 scored = logprobs.gather(1, torch.where(wanted < 0, best, wanted))

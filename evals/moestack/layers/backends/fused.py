@@ -1,4 +1,4 @@
-"""The experts layer on the Triton kernels: four launches, or six with rounded inputs. Its results repeat exactly."""
+"""The experts layer on the Triton kernels: group, multiply twice, and combine. Its results repeat exactly."""
 
 import torch
 
@@ -15,7 +15,7 @@ def fused(
     _, size, intermediate_size = weights.down.shape
     activated = workspace.get("moe.activated", (ids.numel(), intermediate_size), hidden.dtype)
     outputs = workspace.get("moe.outputs", (ids.numel(), size), hidden.dtype)
-    order, starts = kernels.group_by_expert(ids, weights.experts)
+    order, starts = kernels.group_by_expert(ids, weights.experts) if len(ids) > 1 else (None, ids[0].contiguous())
     operand = kernels.quantize_inputs(hidden, weights.gate_up)
     kernels.expert_matmul(*operand, weights.gate_up, weights.activation, order, starts, activated)
     operand = kernels.quantize_inputs(activated, weights.down)

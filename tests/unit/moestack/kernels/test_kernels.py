@@ -18,7 +18,9 @@ def test_every_kernel_has_a_reference_op_of_the_same_signature():
         assert inspect.signature(getattr(kernels, name)) == inspect.signature(getattr(reference, name))
 
 
-@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 4, 2), (37, 7, 3), (150, 5, 3), (1100, 3, 2)])
+@pytest.mark.parametrize(
+    ("tokens", "experts", "top_k"), [(1, 4, 2), (37, 7, 3), (150, 5, 3), (1100, 3, 2), (3000, 5, 3)]
+)
 def test_grouping(tokens, experts, top_k):
     cases.check_grouping(tokens, experts, top_k)
 
@@ -50,10 +52,16 @@ def test_tma_copies_that_read_into_the_next_expert_change_nothing(tokens):
     cases.check_matmuls(tokens, 2, weights, torch.float16, Tile(64, 128, 128, 4, 3, swap=False, tma=True))
 
 
+@pytest.mark.parametrize("tma", [False, True])
+def test_an_expert_s_last_rows_take_a_shorter_tile_or_a_whole_one(tma):
+    weights = cases.expert_weights(4, 72, 40, torch.float16, bias=True)
+    cases.check_matmuls(86, 2, weights, torch.float16, Tile(32, 64, 32, 4, 3, swap=False, tma=tma, tail=16))
+
+
 def test_a_depth_that_tma_copies_cannot_take_gets_another_tile():
     problem, tile = next(entry for entry in tiles.table() if entry[1].tma)
     assert tiles.tuned_tile(problem) == tile
-    assert not tiles.tuned_tile(problem._replace(depth=problem.depth + 8)).tma
+    assert not tiles.tuned_tile(problem._replace(depth=problem.depth + 4)).tma
 
 
 @pytest.mark.parametrize(("tokens", "top_k", "size"), [(1, 1, 8), (9, 3, 1100)])
@@ -72,6 +80,7 @@ def test_quantize(rows, width):
         ([(0, 1)], (2, 1, 16, 16), {}),
         ([(70, 1), (3, 1), (-1, 1)], (4, 2, 16, 16), {"window": 20}),
         ([(17, 1), (0, 45), (32, 1), (60, 23)], (6, 2, 24, 16), {}),
+        ([(0, 150), (127, 3), (128, 2)], (2, 1, 16, 16), {"window": 140}),
         ([(5, 1), (0, 70), (30, 9)], (2, 2, 16, 16), {"window": 7, "sinks": True, "page": 32}),
         ([(20, 1), (-1, 1), (14, 9)], (4, 2, 24, 16), {"sinks": True, "fp8": True}),
         ([(28, 1), (41, 1), (10, 45)], (4, 2, 16, 16), {"window": 14, "chunked": True}),

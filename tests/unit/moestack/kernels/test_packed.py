@@ -3,6 +3,7 @@ import torch
 
 import kernel_cases
 import packed_cases as cases
+from moestack.kernels import nibbles
 from moestack.kernels.tiles import Tile
 
 seeded = kernel_cases.seeded
@@ -12,6 +13,14 @@ seeded = kernel_cases.seeded
 def test_matmuls_at_sizes_that_no_tile_divides(name):
     weights = cases.expert_weights(cases.EVERY_FORMAT[name], 2, 160, 96, torch.float16)
     cases.check_matmuls(5, 1, weights, torch.float16, Tile(16, 128, 128, 4, 2, swap=True))
+
+
+@pytest.mark.parametrize("name", ["W4A16_MXFP4", "INT4 with zero points"])
+@pytest.mark.parametrize(("tokens", "depth"), [(1, nibbles.STEP), (45, nibbles.STEP), (1, 64)])
+def test_four_bits_by_words_and_by_bytes(name, tokens, depth):
+    weights = cases.expert_weights(cases.EVERY_FORMAT[name], 3, 256, 32, torch.float16)
+    assert nibbles.takes(torch.float16, weights.down)
+    cases.check_matmuls(tokens, 2, weights, torch.float16, Tile(32, 128, depth, 4, 2, swap=True, tail=16))
 
 
 @pytest.mark.parametrize(("activation", "name"), cases.ACTIVATED)

@@ -1,0 +1,31 @@
+"""On Hopper, a kernel can be launched while the one before it ends, which saves microseconds of a short step."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def chained(device: torch.device) -> dict[str, bool]:
+    """Launch options for a kernel that calls `follow` before it touches memory."""
+    return dict.fromkeys(("CHAINED", "launch_pdl"), is_hopper(device))
+
+
+@triton.jit
+def follow(CHAINED: tl.constexpr):
+    """Waits until the kernel before has ended."""
+    if CHAINED:
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def release(CHAINED: tl.constexpr):
+    """Lets the next kernel start, up to its own `follow`. Any sooner, its programs would crowd this one's."""
+    if CHAINED:
+        tl.extra.cuda.gdc_launch_dependents()
