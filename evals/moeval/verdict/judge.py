@@ -3,12 +3,12 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from moeval.formats.causes import Accepted
+from moeval.formats.causes import Accepted, Cause
 from moeval.formats.evidence import Reference
 from moeval.formats.result import Outcome, TaskResult
 from moeval.formats.run import TaskRun
 from moeval.verdict import accepting, selection
-from moeval.verdict.check import JudgeContext
+from moeval.verdict.check import Check, JudgeContext
 from moeval.verdict.comparable import incomparable, scored_differently, unchecked_key
 from moeval.verdict.score import wilson_interval
 
@@ -36,7 +36,7 @@ def judge(
     for judgement in judgements:
         fields |= judgement.fields
     named = [(check, cause) for check, each in zip(usable, judgements, strict=True) for cause in each.causes]
-    fields["causes"] = [cause for _, cause in sorted(named, key=lambda pair: not pair[0].leads(pair[1]))]
+    fields["causes"] = _in_order(named)
     fields["failed_checks"] = [check.name for check, each in zip(usable, judgements, strict=True) if each.failed]
     result = TaskResult(outcome=Outcome.ERROR, stated=[f for each in judgements for f in each.stated], **fields)
     if errors := [error for judgement in judgements for error in judgement.errors]:
@@ -98,3 +98,10 @@ def _row_notes(reference: Reference) -> list[str]:
     if edit := reference.edited_by:
         notes.append(f"the row's accuracy has been edited, to {edit:+.2f} points from what its evidence holds")
     return notes
+
+
+def _in_order(named: Sequence[tuple[Check, Cause]]) -> list[Cause]:
+    """Where attention was seen to be wrong, an expert whose tokens moved further than others' is only a symptom."""
+    symptom = "expert" if any(cause.kind == "attention" for _, cause in named) else None
+    ranked = sorted(named, key=lambda pair: (not pair[0].leads(pair[1]), pair[1].kind == symptom))
+    return [cause for _, cause in ranked]

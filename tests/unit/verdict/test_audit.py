@@ -45,9 +45,9 @@ def test_what_the_audit_saw_comes_before_what_another_check_infers(monkeypatch):
     assert judge(TaskRun(protocol={"num_fewshot": 0}, score=None, items=[]), None).causes == [DEAD, SCALED]
 
 
-def test_wrong_attention_comes_after_the_condition_that_explains_it(monkeypatch):
+def test_wrong_attention_comes_after_the_condition_that_explains_it_and_before_an_expert_that_it_moved(monkeypatch):
     where, why = Cause(kind="attention", text="layer 0"), Cause(kind="cached", text="only with a cached prefix")
-    monkeypatch.setattr(DriftCheck, "judge", lambda *_: Judgement(causes=[why]))
+    monkeypatch.setattr(DriftCheck, "judge", lambda *_: Judgement(causes=[DEAD, why]))
     monkeypatch.setattr(AuditCheck, "judge", lambda *_: Judgement(causes=[where]))
     monkeypatch.setattr(selection, "chosen", lambda *_: [DriftCheck(), AuditCheck()])
-    assert judge(TaskRun(protocol={"num_fewshot": 0}, score=None, items=[]), None).causes == [why, where]
+    assert judge(TaskRun(protocol={"num_fewshot": 0}, score=None, items=[]), None).causes == [why, where, DEAD]
