@@ -64,7 +64,8 @@ def measure(name: str, quant_algo: str | None, limits: card.Limits, vllm: Vllm |
             continue
         hidden, ids, topk_weights = inputs = random_tokens(shape, tokens, skewed=routing == "skewed")
         layers = {"ours": partial(fused, *inputs, weights, workspace)}
-        if vllm and quant_algo in (None, BLOCKS):
+        # vLLM scales the gate and up as one matrix, so its blocks must divide each.
+        if vllm and (quant_algo is None or (quant_algo == BLOCKS and shape.intermediate_size % 128 == 0)):
             layers[vllm.name] = partial(vllm.layer(weights, topk_weights, ids), hidden)
         if quant_algo is None:
             layers["grouped_mm"] = partial(transformers_layer(shape, weights), *inputs)

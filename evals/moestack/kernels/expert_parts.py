@@ -11,9 +11,8 @@ def load(places, inside, EVEN: tl.constexpr):
 
 @triton.jit
 def steps_of(depth, DEPTH: tl.constexpr):
-    steps = tl.cdiv(depth, DEPTH)
-    tl.assume(steps > 0)  # a path around the loop can make the assembler wait for each matrix instruction in turn
-    return steps
+    """At least one: a path around the loop makes the assembler wait for each matrix instruction in turn."""
+    return tl.maximum(tl.cdiv(depth, DEPTH), 1)
 
 
 @triton.jit

@@ -106,9 +106,11 @@ def _decoded(words, scale, zero, CODES: tl.constexpr, POWER_SCALES: tl.constexpr
 
 @triton.jit
 def _blocks(scales, zeros, step, depth, GROUP: tl.constexpr):
-    """The scales and zero points of a step. Past the edge, they are the last ones."""
-    block = tl.minimum(step * (_STEP // GROUP) + tl.arange(0, _STEP // GROUP), (depth - 1) // GROUP)[None, :]
-    return tl.load(scales + block), tl.full([1, 1], 8, tl.int32) if zeros is None else tl.load(zeros + block)
+    """The scales and zero points of a step. With a clamp in place of the mask, the loads would not coalesce."""
+    block = step * (_STEP // GROUP) + tl.arange(0, _STEP // GROUP)[None, :]
+    inside = block < tl.cdiv(depth, GROUP)
+    zero = tl.full([1, 1], 8, tl.int32) if zeros is None else tl.load(zeros + block, inside, 0)
+    return tl.load(scales + block, inside, 0.0), zero
 
 
 @triton.jit
@@ -131,11 +133,10 @@ def _multiply(
     row_zeros = None if zeros is None else zeros + unit[:, None] * tl.cdiv(depth, GROUP)
 
     total = tl.zeros([COLUMNS, ROWS], tl.float32)
-    scale, zero = _blocks(scales, row_zeros, 0, depth, GROUP)
     for step in range(steps):
+        scale, zero = _blocks(scales, row_zeros, step, depth, GROUP)
         stored = load(right + step * (_STEP // 8), word < row_words - step * (_STEP // 8), EVEN)
         values = _decoded(stored, scale, zero, CODES, POWER_SCALES, dtype)
-        scale, zero = _blocks(scales, row_zeros, step + 1, depth, GROUP)  # Triton fetches only the operands early
         total = tl.dot(values, tl.load(left + step * _STEP).T, total)
     release(CHAINED)
 

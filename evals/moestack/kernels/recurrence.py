@@ -7,7 +7,7 @@ import triton.language as tl
 from moestack.inputs import Inputs
 
 _TILE = tl.constexpr(16)  # tokens. It divides every block size, so a tile ends wherever a snapshot may be kept.
-_VALUE_LANES = 32
+_VALUE_LANES = 64
 
 
 @triton.jit
@@ -117,11 +117,12 @@ def linear_recurrence(
     assert inputs.states
     assert len(key) == 1 or query.stride(0) == key.stride(0) == value.stride(0)
     _, heads, key_dim, value_dim = states.shape
+    lanes = min(_VALUE_LANES, max(16, triton.next_power_of_2(value_dim)))
     for sequences, _, stepwise in inputs.states.waves:
-        _scan[(sequences.stop - sequences.start, heads, -(-value_dim // _VALUE_LANES))](
+        _scan[(sequences.stop - sequences.start, heads, -(-value_dim // lanes))](
             query, key, value, log_decay, rate, skip, states, out,
             inputs.starts, inputs.lengths, inputs.states.sources, inputs.states.targets, sequences.start, key.stride(0),
             HEADS=heads, GROUP=heads // key.shape[1], KEY_DIM=key_dim, VALUE_DIM=value_dim,
-            KEY_LANES=max(16, triton.next_power_of_2(key_dim)), VALUE_LANES=_VALUE_LANES,
+            KEY_LANES=max(16, triton.next_power_of_2(key_dim)), VALUE_LANES=lanes,
             DELTA=delta, STEPWISE=stepwise, PRECISION="ieee" if key.dtype == torch.float32 else "tf32", num_stages=2,
         )  # fmt: skip

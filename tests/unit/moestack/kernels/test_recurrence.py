@@ -9,7 +9,7 @@ from recurrent_cases import Shape, worst_errors
     ("shape", "repeating"),
     [
         (Shape(1, 12, 2, 20, delta=True), False),
-        (Shape(1, 8, 1, 40, delta=False), False),
+        (Shape(1, 8, 1, 72, delta=False), False),
         (Shape(1, 8, 1, 8, True), True),
     ],
     ids=["delta rule", "mamba", "equal keys"],
