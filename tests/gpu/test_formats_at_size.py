@@ -24,10 +24,11 @@ def test_matmuls_at_sizes_that_no_tile_divides(name, tokens):
 
 
 @pytest.mark.parametrize("tile", sorted({tile for _, tile in tiles.PACKED} | TUNED), ids=str)
-def test_every_tile_at_the_size_of_gpt_oss(tile):
+@pytest.mark.parametrize("name", ["W4A16_MXFP4", "W4A16_NVFP4", "W4A16"])
+def test_every_tile_at_the_size_of_gpt_oss(name, tile):
     if tile in TUNED and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the table is for Hopper")
-    cases.check_matmuls(333, 4, cases.expert_weights(FORMATS["W4A16_MXFP4"], 6, 2880, 2880, BF16), BF16, tile)
+    cases.check_matmuls(333, 4, cases.expert_weights(FORMATS[name], 6, 2880, 2880, BF16), BF16, tile)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])

@@ -85,8 +85,8 @@ def launch_matmul(
 
 
 @triton.jit
-def _combine(outputs, ids, topk_weights, out, width, TOP_K: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr):
-    follow(CHAINED)
+def _combine(outputs, ids, topk_weights, out, width, TOP_K: tl.constexpr, COLUMNS: tl.constexpr, HOPPER: tl.constexpr):
+    follow(HOPPER)
     tiles = tl.cdiv(width, COLUMNS)
     token = (tl.program_id(0) // tiles).to(tl.int64)
     column = tl.program_id(0) % tiles * COLUMNS + tl.arange(0, COLUMNS)

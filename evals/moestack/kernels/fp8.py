@@ -19,9 +19,9 @@ _BLOCK = tl.constexpr(BLOCK)
 @triton.jit(do_not_specialize=["rows"])
 def _quantize(
     source, out, scales, rows, width,
-    LARGEST: tl.constexpr, ROWS: tl.constexpr, GROUP: tl.constexpr, CHAINED: tl.constexpr,
+    LARGEST: tl.constexpr, ROWS: tl.constexpr, GROUP: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    follow(CHAINED)
+    follow(HOPPER)
     groups = tl.cdiv(width, GROUP)
     group = tl.program_id(0) % groups
     row = (tl.program_id(0) // groups).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -57,7 +57,7 @@ def tma_operands(tile: Tile, inputs: torch.Tensor, weights: torch.Tensor, *, gat
 def scaled_matmul(
     inputs, weights, input_scales, weight_scales, bias, out, order, starts,
     experts, top_k, width, depth, alpha, limit,
-    ACTIVATION: tl.constexpr, PARTS: tl.constexpr, EXPERTS: tl.constexpr, EVEN: tl.constexpr, CHAINED: tl.constexpr,
+    ACTIVATION: tl.constexpr, PARTS: tl.constexpr, EXPERTS: tl.constexpr, EVEN: tl.constexpr, HOPPER: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SWAP: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
     # A tile is two halves, each within one scale block: the gate and the up projection, or else neighbouring columns.
@@ -65,7 +65,7 @@ def scaled_matmul(
     HALF: tl.constexpr = COLUMNS // 2
     OUTPUTS: tl.constexpr = COLUMNS // PARTS
     tl.static_assert(DEPTH == _BLOCK and HALF <= _BLOCK)
-    follow(CHAINED)
+    follow(HOPPER)
     column_tiles = tl.cdiv(width, OUTPUTS)
     expert, first, end, column_tile = locate(order, starts, experts, column_tiles, EXPERTS, ROWS)
     if (first >= end) | (column_tile >= column_tiles):
@@ -116,7 +116,7 @@ def scaled_matmul(
         else:
             low += tl.dot(a, b.T) * low_factor[:, None]
             high += tl.dot(a, c.T) * high_factor[:, None]
-    release(CHAINED)
+    release(HOPPER)
 
     if SWAP:
         low, high = low.T, high.T

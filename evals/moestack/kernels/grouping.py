@@ -11,8 +11,8 @@ _FEW = 8192  # up to this many, one launch that reads them all for each expert i
 
 
 @triton.jit(do_not_specialize=["pairs"])
-def _group(ids, order, starts, pairs, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
-    follow(CHAINED)
+def _group(ids, order, starts, pairs, BLOCK: tl.constexpr, HOPPER: tl.constexpr):
+    follow(HOPPER)
     expert, pair = tl.program_id(0), tl.arange(0, BLOCK)
     chosen = tl.load(ids + pair, pair < pairs, -1).to(tl.int32)
     place, mine = tl.sum(((chosen >= 0) & (chosen < expert)).to(tl.int32)), (chosen == expert).to(tl.int32)

@@ -14,18 +14,18 @@ def is_hopper(device: torch.device) -> bool:
 
 def chained(device: torch.device) -> dict[str, bool]:
     """Launch options for a kernel that calls `follow` before it touches memory."""
-    return dict.fromkeys(("CHAINED", "launch_pdl"), is_hopper(device))
+    return dict.fromkeys(("HOPPER", "launch_pdl"), is_hopper(device))
 
 
 @triton.jit
-def follow(CHAINED: tl.constexpr):
+def follow(HOPPER: tl.constexpr):
     """Waits until the kernel before has ended."""
-    if CHAINED:
+    if HOPPER:
         tl.extra.cuda.gdc_wait()
 
 
 @triton.jit
-def release(CHAINED: tl.constexpr):
+def release(HOPPER: tl.constexpr):
     """Lets the next kernel start, up to its own `follow`. Any sooner, its programs would crowd this one's."""
-    if CHAINED:
+    if HOPPER:
         tl.extra.cuda.gdc_launch_dependents()

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from moestack.kernels.expert_parts import finish, load, locate, rows_of, steps_of
+from moestack.kernels.expert_parts import dot_and_wait, finish, load, locate, rows_of, steps_of
 from moestack.kernels.launching import chained, follow, release
 from moestack.kernels.packed import scaled
 from moestack.weights import Projection
@@ -49,9 +49,9 @@ def nibble_operands(
 
 
 @triton.jit(do_not_specialize=["steps"])
-def _shuffle(inputs, out, steps, depth, STEPS: tl.constexpr, CHAINED: tl.constexpr):
+def _shuffle(inputs, out, steps, depth, STEPS: tl.constexpr, HOPPER: tl.constexpr):
     """It also pads each row with zeros to whole steps."""
-    follow(CHAINED)
+    follow(HOPPER)
     step, inner = (tl.program_id(0) * STEPS + tl.arange(0, STEPS))[:, None], tl.arange(0, _STEP)[None, :]
     row, column = step // tl.cdiv(depth, _STEP), step % tl.cdiv(depth, _STEP) * _STEP + inner
     values = tl.load(inputs + row.to(tl.int64) * depth + column, (step < steps) & (column < depth), 0.0)
@@ -117,7 +117,7 @@ def _blocks(scales, zeros, step, depth, GROUP: tl.constexpr):
 def _multiply(
     inputs, words, input_scales, scales, zeros, global_scales, bias, out, order, expert, first, end, column_tile,
     top_k, width, depth, alpha, limit,
-    ACTIVATION: tl.constexpr, PARTS: tl.constexpr, EVEN: tl.constexpr, CHAINED: tl.constexpr,
+    ACTIVATION: tl.constexpr, PARTS: tl.constexpr, EVEN: tl.constexpr, HOPPER: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     CODES: tl.constexpr, POWER_SCALES: tl.constexpr, DIVIDES: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
@@ -137,8 +137,8 @@ def _multiply(
         scale, zero = _blocks(scales, row_zeros, step, depth, GROUP)
         stored = load(right + step * (_STEP // 8), word < row_words - step * (_STEP // 8), EVEN)
         values = _decoded(stored, scale, zero, CODES, POWER_SCALES, dtype)
-        total = tl.dot(values, tl.load(left + step * _STEP).T, total)
-    release(CHAINED)
+        total = dot_and_wait(values, tl.load(left + step * _STEP).T, total, HOPPER)
+    release(HOPPER)
 
     result = total.T * (2.0**26 if CODES == "fp4" and dtype == tl.bfloat16 else 1.0)
     result = scaled(result, global_scales, matrix, input_scales, source, bias, unit, DIVIDES)
@@ -149,12 +149,12 @@ def _multiply(
 def nibble_matmul(
     inputs, words, input_scales, scales, zeros, global_scales, bias, out, order, starts,
     experts, top_k, width, depth, alpha, limit,
-    ACTIVATION: tl.constexpr, PARTS: tl.constexpr, EXPERTS: tl.constexpr, EVEN: tl.constexpr, CHAINED: tl.constexpr,
+    ACTIVATION: tl.constexpr, PARTS: tl.constexpr, EXPERTS: tl.constexpr, EVEN: tl.constexpr, HOPPER: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SWAP: tl.constexpr, TAIL: tl.constexpr,
     CODES: tl.constexpr, POWER_SCALES: tl.constexpr, DIVIDES: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     tl.static_assert(SWAP and DEPTH == _STEP)
-    follow(CHAINED)
+    follow(HOPPER)
     column_tiles = tl.cdiv(width, COLUMNS // PARTS)
     expert, first, end, column_tile = locate(order, starts, experts, column_tiles, EXPERTS, ROWS)
     if (first >= end) | (column_tile >= column_tiles):
@@ -163,11 +163,11 @@ def nibble_matmul(
         _multiply(
             inputs, words, input_scales, scales, zeros, global_scales, bias, out, order, expert, first, end,
             column_tile, top_k, width, depth, alpha, limit,
-            ACTIVATION, PARTS, EVEN, CHAINED, TAIL, COLUMNS, CODES, POWER_SCALES, DIVIDES, GROUP,
+            ACTIVATION, PARTS, EVEN, HOPPER, TAIL, COLUMNS, CODES, POWER_SCALES, DIVIDES, GROUP,
         )  # fmt: skip
     else:
         _multiply(
             inputs, words, input_scales, scales, zeros, global_scales, bias, out, order, expert, first, end,
             column_tile, top_k, width, depth, alpha, limit,
-            ACTIVATION, PARTS, EVEN, CHAINED, ROWS, COLUMNS, CODES, POWER_SCALES, DIVIDES, GROUP,
+            ACTIVATION, PARTS, EVEN, HOPPER, ROWS, COLUMNS, CODES, POWER_SCALES, DIVIDES, GROUP,
         )  # fmt: skip

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from moestack.kernels.expert_parts import finish, locate, rows_of, steps_of
+from moestack.kernels.expert_parts import dot_and_wait, finish, locate, rows_of, steps_of
 from moestack.kernels.launching import follow
 from moestack.kernels.tiles import Tile
 from moestack.weights import Projection
@@ -91,7 +91,7 @@ def scaled(result, global_scales, matrix, input_scales, source, bias, unit, DIVI
 def packed_matmul(
     inputs, weights, input_scales, scales, zeros, global_scales, groups, bias, out, order, starts,
     experts, top_k, width, depth, alpha, limit, row_bytes, scale_rows, scale_columns,
-    ACTIVATION: tl.constexpr, PARTS: tl.constexpr, EXPERTS: tl.constexpr, EVEN: tl.constexpr, CHAINED: tl.constexpr,
+    ACTIVATION: tl.constexpr, PARTS: tl.constexpr, EXPERTS: tl.constexpr, EVEN: tl.constexpr, HOPPER: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SWAP: tl.constexpr,
     CODES: tl.constexpr, PER_BYTE: tl.constexpr, POWER_SCALES: tl.constexpr, DIVIDES: tl.constexpr,
     HEIGHT: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
@@ -101,7 +101,7 @@ def packed_matmul(
     tl.static_assert(SWAP, "only the first operand of Hopper's fast instruction can come from registers")
     OUTPUTS: tl.constexpr = COLUMNS // PARTS
     BYTES: tl.constexpr = DEPTH // PER_BYTE
-    follow(CHAINED)
+    follow(HOPPER)
     column_tiles = tl.cdiv(width, OUTPUTS)
     expert, first, end, column_tile = locate(order, starts, experts, column_tiles, EXPERTS, ROWS)
     if (first >= end) | (column_tile >= column_tiles):
@@ -144,7 +144,7 @@ def packed_matmul(
                     values *= factor.to(a.dtype)[:, :, None]
                 # Triton fetches the operands early, but not their scales.
                 scale, zero = _blocks(row_scales, row_zeros, row_groups, step + 1, depth, DEPTH, GROUP, RUN)
-            total = tl.dot(tl.reshape(values, [COLUMNS, DEPTH]), a.T, total, input_precision="ieee")
+            total = dot_and_wait(tl.reshape(values, [COLUMNS, DEPTH]), a.T, total, HOPPER)
         left += DEPTH
         right += BYTES
 

@@ -28,7 +28,7 @@ def plain_operands(tile: Tile, inputs: torch.Tensor, weights: torch.Tensor, part
 def _multiply(
     inputs, copied_inputs, weights, bias, out, order, expert, first, end, column_tile,
     top_k, width, depth, alpha, limit,
-    ACTIVATION: tl.constexpr, PARTS: tl.constexpr, EVEN: tl.constexpr, CHAINED: tl.constexpr,
+    ACTIVATION: tl.constexpr, PARTS: tl.constexpr, EVEN: tl.constexpr, HOPPER: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SWAP: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
     OUTPUTS: tl.constexpr = COLUMNS // PARTS
@@ -54,7 +54,7 @@ def _multiply(
             b = load(right, inside, EVEN)
             right += DEPTH
         total = tl.dot(b if SWAP else a, a.T if SWAP else b.T, total, input_precision="ieee")
-    release(CHAINED)
+    release(HOPPER)
 
     result = total.T if SWAP else total
     if bias is not None:
@@ -66,11 +66,12 @@ def _multiply(
 def plain_matmul(
     inputs, copied_inputs, weights, bias, out, order, starts,
     experts, top_k, width, depth, alpha, limit,
-    ACTIVATION: tl.constexpr, PARTS: tl.constexpr, EXPERTS: tl.constexpr, EVEN: tl.constexpr, CHAINED: tl.constexpr,
+    ACTIVATION: tl.constexpr, PARTS: tl.constexpr, EXPERTS: tl.constexpr, EVEN: tl.constexpr, HOPPER: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SWAP: tl.constexpr, TMA: tl.constexpr,
     TAIL: tl.constexpr,
 ):  # fmt: skip
-    follow(CHAINED)
+    tl.static_assert(not (SWAP and TMA), "the weights would pass through registers; see `dot_and_wait`")
+    follow(HOPPER)
     column_tiles = tl.cdiv(width, COLUMNS // PARTS)
     expert, first, end, column_tile = locate(order, starts, experts, column_tiles, EXPERTS, ROWS)
     if (first >= end) | (column_tile >= column_tiles):
@@ -78,10 +79,10 @@ def plain_matmul(
     if TAIL > 0 and end - first <= TAIL:
         _multiply(
             inputs, None, weights, bias, out, order, expert, first, end, column_tile,
-            top_k, width, depth, alpha, limit, ACTIVATION, PARTS, EVEN, CHAINED, TAIL, COLUMNS, DEPTH, TAIL < 64, TMA,
+            top_k, width, depth, alpha, limit, ACTIVATION, PARTS, EVEN, HOPPER, TAIL, COLUMNS, DEPTH, SWAP, TMA,
         )  # fmt: skip
     else:
         _multiply(
             inputs, copied_inputs, weights, bias, out, order, expert, first, end, column_tile,
-            top_k, width, depth, alpha, limit, ACTIVATION, PARTS, EVEN, CHAINED, ROWS, COLUMNS, DEPTH, SWAP, TMA,
+            top_k, width, depth, alpha, limit, ACTIVATION, PARTS, EVEN, HOPPER, ROWS, COLUMNS, DEPTH, SWAP, TMA,
         )  # fmt: skip
