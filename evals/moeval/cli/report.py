@@ -34,7 +34,8 @@ def report(
     overview = Overview(nights, records)
     if answers_of and answers_of not in (known := [record.id for record in overview.records]):
         raise BadInput(f"{folder} has no case {answers_of!r}{suggestion(answers_of, known)}")
-    problems = overview.problems + (overview.gaps if strict else [])
+    unsaid = [gap for gap in overview.gaps if not any(gap in said for said in overview.problems)]
+    problems = overview.problems + (unsaid if strict else [])
     write_atomically(out, page.render(nights, records, str(folder), answers_of).encode())
     if markdown is not None:
         write_atomically(markdown, as_markdown.render(nights, records).encode())

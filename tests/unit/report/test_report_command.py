@@ -119,6 +119,15 @@ def test_only_a_whole_judged_night_is_green(results, cases, fields, headline, st
     assert ran.exit_code == status
 
 
+def test_a_strict_report_lists_a_skip_once(results):
+    results.session("n", {"a": "PASS", "b": "SKIPPED"})
+    ran, *_ = report(results, "--strict")
+    [gap] = [line for line in ran.output.splitlines() if " skipped: " in line]
+    results.session("o", {"a": "PASS", "b": "SKIPPED"}, problems=[f"strict: {gap}"])
+    ran, *_ = report(results, "--strict")
+    assert (ran.exit_code, ran.output.count(gap)) == (1, 1)
+
+
 def test_what_a_model_or_a_user_wrote_stays_text(results):
     ran, page, markdown = report(hostile_night(results))
     rendered = MarkdownIt("commonmark").enable("table").render(markdown)
