@@ -104,22 +104,23 @@ def layer() -> None:
     """Even routing, in bfloat16 and FP8. The result file has the rest."""
     points: dict[tuple[str, int], dict[str, float]] = {}
     for row in load("moe_layer")["rows"]:
-        suffix = {"bf16": "", "FP8_BLOCK_SCALES": ", FP8"}.get(row.get("format", "bf16"))
-        if suffix is not None and row.get("routing") != "skewed":
-            points.setdefault((row["shape"], row["tokens"]), {}).update({k + suffix: t for k, t in row["ms"].items()})
+        suffix = {"bf16": "", "FP8_BLOCK_SCALES": ", FP8"}.get(row["format"])
+        if suffix is not None and row["routing"] == "even":
+            times = {kind.split()[0] + suffix: time for kind, time in row["ms"].items()}
+            points.setdefault((row["shape"], row["tokens"]), {}).update(times)
     rows: list[Any] = [{"shape": shape, "tokens": tokens, "ms": times} for (shape, tokens), times in points.items()]
     kinds, shapes = list(rows[0]["ms"]), list(dict.fromkeys(row["shape"] for row in rows))
     cells = ([f"{row['ms'][kind]:.3f}" if kind in row["ms"] else "" for kind in kinds] for row in rows)
     lines = ([row["shape"], f"{row['tokens']:,}", *times] for row, times in zip(rows, cells, strict=True))
     put_table("performance.md", ["shape", "tokens", *kinds], lines)
-    figure, panels = plt.subplots(1, len(shapes), figsize=(11, 3.2), layout="constrained", sharey=True)
+    figure, panels = plt.subplots(1, len(shapes), figsize=(13, 3.4), layout="constrained", sharey=True)
     for shape, axes in zip(shapes, panels, strict=True):
         own = [row for row in rows if row["shape"] == shape]
         for kind in kinds:
             axes.loglog(
                 [r["tokens"] for r in own],
                 [r["ms"].get(kind) for r in own],
-                "k:" if kind == "floor" else ".-",
+                ":" if kind.startswith("floor") else ".-",
                 label=kind,
             )
         axes.set(title=shape, xlabel="tokens")
