@@ -31,6 +31,7 @@ FAULTS = {
     "temperature 1 is greedy": ("decoding", "greedy_bias temperature"),  # text-generation-inference#687
     "temperature applied twice": ("decoding", "temperature"),
     "temperature lost under a limit": ("decoding", "temperature"),
+    "top_p stuck behind filtered lists": ("decoding", "top_p"),
     "top_p lost beside top_k": ("decoding", "top_p"),
     "top_p drops the crossing token": ("decoding", "truncation"),
     "top_k one too many": ("decoding", "top_k"),
@@ -49,6 +50,7 @@ FAULTS = {
     "a stream breaks characters": ("chat", "stream"),  # dynamo#12630
     "a chat's stream repeats a chunk": ("chat", "stream"),  # sglang#31598
     "whole text loses spaces": ("chat", "detokenizer"),  # turbo-fieldfare#118
+    "chats come back empty": ("chat", "detokenizer stream"),
     "chat ignores stops": ("chat", "stop"),
     "chat ignores an end token": ("chat", "end_token"),
     "chat ignores the sampling fields": ("chat", "chat_sampling"),
@@ -221,6 +223,7 @@ class Answer:
             (has("temperature 1 is greedy") and asked["temperature"] == 1 and not limited, {"temperature": 0}),
             (has("temperature applied twice"), {"temperature": asked["temperature"] ** 2}),
             (has("temperature lost under a limit") and asked["temperature"] and asked["top_k"] > 0, {"temperature": 1}),
+            (has("top_p stuck behind filtered lists"), {"top_p": 0.95}),
             (has("top_p lost beside top_k") and asked["top_k"] > 0, {"top_p": 1}),
             (has("top_k one too many") and asked["top_k"] > 1, {"top_k": asked["top_k"] + 1}),
         ):
@@ -253,7 +256,9 @@ class Answer:
             noise = self.frozen if self.has("one draw for every position") else self.rng.gumbel(size=len(kept))
             token = int((kept + noise).argmax())
             shown = normalised(logits / heat) if self.has("lists after temperature") else shown
-            shown = normalised(kept) if self.has("lists after every filter") else shown
+            shown = (
+                normalised(kept) if self.has("lists after every filter", "top_p stuck behind filtered lists") else shown
+            )
         if self.has("lists are a position late") and self.tokens:
             shown = normalised(logits_after(context[:-1]))
         shown = shown.round(2) if self.has("rounded to two decimals") else shown
@@ -296,7 +301,7 @@ class Answer:
         ids = self.body.get("return_token_ids") and not self.has("no token ids")
         by_id = self.body.get("return_tokens_as_token_ids") and not self.has("no token ids")
         name = "token_id:{}".format if by_id else spelt
-        choice = {key: {"content": text}} if self.chat else {"text": text}
+        choice = {key: {"content": "" if self.has("chats come back empty") else text}} if self.chat else {"text": text}
         if self.chat and self.has("a reasoning parser strips answers"):
             choice = {key: {"reasoning_content": text if key == "delta" else text.strip(), "content": None}}
         choice |= {"token_ids": self.tokens[read], "prompt_token_ids": self.prompt} if ids else {}
@@ -344,7 +349,10 @@ class Answer:
         return partial and self.has("a stream loses held text")
 
 
-def checked(quirk, check, seed=0, concurrency=4):
-    with listening(Zoo(quirk, seed)) as url:
-        engine, tasks = Server(url=url, concurrency=concurrency, echo=False), (Task("canary_lookup", samples=1),)
+def checked(quirk, check, seed=0, concurrency=4, zoo=Zoo, **settings):
+    with listening(zoo(quirk, seed)) as url:
+        engine, tasks = (
+            Server(url=url, concurrency=concurrency, echo=False, **settings),
+            (Task("canary_lookup", samples=1),),
+        )
         return gate.check(Case(MODEL, engine, tasks, references=UNUSED, no_reference=True, checks=(check,)))

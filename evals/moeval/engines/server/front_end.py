@@ -1,13 +1,15 @@
 """Puts chats, text and streams to a server, through the OpenAI endpoints that its users call."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated, Any, TypeVar
 
 from pydantic import Field
 
 from moeval.engines.server.client import Client
 from moeval.engines.server.dialects.protocol import Query, as_bias
-from moeval.engines.server.transport import Failed, RequestRejected
+from moeval.engines.server.transport import Failed, InvalidText, NoEndpoint, RequestRejected, Silent
 from moeval.engines.server.wire import Body, Wire, read_body
 from moeval.formats.front_end import AsAUser, Built, Delivered, FromText
 from moeval.formats.requests import Reply, Tokens
@@ -16,6 +18,7 @@ from moeval.util.errors import EngineError
 _IDS = {"return_token_ids": True}
 _LISTED = 5
 _NEUTRAL = ("min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "repeat_penalty")
+Read = TypeVar("Read")
 
 
 class _Listed(Wire):
@@ -75,7 +78,7 @@ class _Tokenized(Body):
 async def answer(client: Client, request: FromText | AsAUser) -> Reply:
     try:
         reply = await (_built(client, request) if isinstance(request, FromText) else _delivered(client, request))
-    except EngineError as error:  # as status 404, from a server with no such endpoint
+    except (RequestRejected, NoEndpoint, Failed) as error:
         plain = tuple(client.names.tokenizer.encode("1, 2, 3, 4, 5"))
         await client.complete(Query(plain))  # a server that is down has not declined
         return Reply((), (), "stop", text="", declined=str(error))
@@ -84,13 +87,23 @@ async def answer(client: Client, request: FromText | AsAUser) -> Reply:
     return reply
 
 
-async def _post(client: Client, path: str, body: dict[str, Any], *extras: dict[str, Any]) -> bytes:
-    """With the first of `extras` that the server takes."""
-    body = {"model": client.dialect.target.model, "temperature": 0} | body
+async def _post(
+    client: Client, path: str, body: dict[str, Any], read: Callable[[bytes], Read], *extras: Any, optional: bool
+) -> Read:
+    """With the first of `extras` that the server takes. Status 5xx is a refusal only of an `optional` feature."""
+    body, call = {"model": client.dialect.target.model, "temperature": 0} | body, client.transport.call
     for extra in extras:
-        with suppress(RequestRejected, Failed):
-            return await client.transport.call(path, body | extra, retry_failures=False)
-    return await client.transport.call(path, body, retry_failures=False)
+        try:
+            return read(await call(path, body | extra, retry_failures=False))
+        except EngineError as error:
+            if isinstance(error, Silent):
+                raise
+    try:
+        return read(await call(path, body, retry_failures=False))
+    except Failed as error:
+        if optional or isinstance(error, InvalidText):
+            raise
+        return read(await call(path, body))
 
 
 async def _built(client: Client, request: FromText) -> Built:
@@ -101,7 +114,8 @@ async def _built(client: Client, request: FromText) -> Built:
         body["chat_template_kwargs"] = {"enable_thinking": request.thinking}
     path = "/v1/chat/completions" if request.messages else "/v1/completions"
     lists = {"logprobs": True, "top_logprobs": _LISTED} if request.messages else {"logprobs": _LISTED}
-    whole = read_body(_Whole, await _post(client, path, body | {"max_tokens": 1}, _IDS | lists, lists))
+    read, optional = partial(read_body, _Whole), bool(request.tools) or request.thinking is not None
+    whole = await _post(client, path, body | {"max_tokens": 1}, read, _IDS | lists, lists, optional=optional)
     choice, count = whole.choices[0], whole.usage.prompt_tokens
     prompt = tuple(whole.prompt_token_ids or choice.prompt_token_ids or ()) or None
     if prompt is None and client.dialect.target.owner == "llamacpp":
@@ -111,9 +125,12 @@ async def _built(client: Client, request: FromText) -> Built:
 
 async def _as_llama_builds_it(client: Client, body: dict[str, Any], count: int) -> Tokens | None:
     """These endpoints answer apart from the request itself, so they count only if they agree with its length."""
+    post = partial(_post, client, optional=True)
     with suppress(EngineError):
-        text = body.get("prompt") or read_body(_Rendered, await _post(client, "/apply-template", body)).prompt
-        tokens = read_body(_Tokenized, await _post(client, "/tokenize", {"content": text, "add_special": True})).tokens
+        text = body.get("prompt") or (await post("/apply-template", body, partial(read_body, _Rendered))).prompt
+        tokens = (
+            await post("/tokenize", {"content": text, "add_special": True}, partial(read_body, _Tokenized))
+        ).tokens
         return tuple(tokens) if len(tokens) == count else None
     return None
 
@@ -128,12 +145,8 @@ async def _delivered(client: Client, request: AsAUser) -> Delivered:
     path = "/v1/chat/completions" if request.messages else "/v1/completions"
     lists = {"logprobs": True, "top_logprobs": _LISTED} if request.messages else {"logprobs": 1}
     counted: dict[str, Any] = {"stream_options": {"include_usage": True}} if request.stream else {}
-    content = await _post(client, path, _body(client, request), counted | lists | _IDS, counted | lists, counted)
-    events = [content]
-    if request.stream:
-        events = [line.removeprefix(b"data:").strip() for line in content.splitlines() if line.startswith(b"data:")]
-    if not (chunks := [read_body(_Chunk, event) for event in events if event != b"[DONE]"]):
-        raise RequestRejected("the server does not stream")
+    read, extras = partial(_chunks, stream=request.stream), (counted | lists | _IDS, counted | lists, counted)
+    chunks = await _post(client, path, _body(client, request), read, *extras, optional=bool(request.favoured))
     choices = [choice for chunk in chunks for choice in chunk.choices]
     said = [part for choice in choices for part in (choice.message, choice.delta) if part]
     listed = [entry for choice in choices if choice.logprobs for entry in choice.logprobs.content or ()]
@@ -153,6 +166,15 @@ async def _delivered(client: Client, request: AsAUser) -> Delivered:
         values=tuple((entry.logprob, *(each.logprob for each in entry.top_logprobs)) for entry in listed),
         parsed=bool(reasoning) or any(part.tool_calls for part in said),
     )
+
+
+def _chunks(content: bytes, *, stream: bool) -> list[_Chunk]:
+    events = [content]
+    if stream:
+        events = [line.removeprefix(b"data:").strip() for line in content.splitlines() if line.startswith(b"data:")]
+    if not (chunks := [read_body(_Chunk, event) for event in events if event != b"[DONE]"]):
+        raise RequestRejected("the server does not stream")
+    return chunks
 
 
 def _body(client: Client, request: AsAUser) -> dict[str, Any]:

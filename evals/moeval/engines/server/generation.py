@@ -1,12 +1,13 @@
 """Generated answers that are sampled, restricted to some tokens, or listed token by token."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import replace
 
 from moeval.engines.server import front_end
 from moeval.engines.server.client import Client
 from moeval.engines.server.dialects.protocol import Completion, Query
-from moeval.engines.server.transport import Failed, RequestRejected
+from moeval.engines.server.transport import Failed, InvalidText, RequestRejected
 from moeval.formats.front_end import AsAUser, FromText
 from moeval.formats.requests import Generate, Reply
 from moeval.formats.run import UNKNOWN
@@ -35,8 +36,18 @@ class Generation:
         try:
             return _with_lists(await self.client.complete(query, retry_failures=False), listed)
         except (RequestRejected, Failed) as error:
-            await self.client.complete(Query(request.prompt))  # a server that is down has not declined
+            # Lists and restrictions are optional. A server that fails without them is broken, and has not declined.
+            with suppress(RequestRejected):
+                await self._without_options(query)
             return _declined(str(error))
+
+    async def _without_options(self, query: Query) -> None:
+        plain = Query(query.prompt, sampling=query.sampling)
+        try:
+            await self.client.complete(plain, retry_failures=False)
+        except Failed as error:
+            if not isinstance(error, InvalidText):
+                await self.client.complete(plain)
 
     async def _way_to_restrict(self) -> str:
         """Found by trying, and only once it is needed."""

@@ -107,7 +107,7 @@ def _streams(
     wrong, doubts, count = [], [], 0
     for answer in (*_served(plain), *held):
         reply, whole = _reply(answer), wholes.get(answer.label)
-        if spelling.can_be_spelt(reply):
+        if spelling.can_be_spelt(_request(answer), reply, tokenizer):
             count += 1
             if right := spelling.misspelt(_request(answer), reply, tokenizer):
                 wrong.append(f"{answer.label}: the text is {reply.text!r}, and its tokens spell {right!r}")
@@ -130,7 +130,7 @@ def _streams(
 
 
 def _wholes(wholes: Sequence[Answer], tokenizer: Any) -> Report:
-    if not (named := [answer for answer in wholes if spelling.can_be_spelt(_reply(answer))]):
+    if not (named := [each for each in wholes if spelling.can_be_spelt(_request(each), _reply(each), tokenizer)]):
         return Report(notes=["the text of whole answers was not checked: the server does not name their tokens"])
     details = [
         f"{answer.label}: the text is {answer.reply.text!r}, and its tokens spell {right!r}"
@@ -155,7 +155,7 @@ def _sampling(chats: Sequence[Answer]) -> Report:
             details.append(f"{answer.label}: with {how}, it does not keep to the likeliest token")
     if all(row[0] == max(row) for row in free) and sum(map(_chance_of_the_best, free)) < _BY_CHANCE:
         details.append(f"with temperature 1, all {len(free)} tokens are the likeliest")
-    text = f"{len(listed) - len(details)} of {len(listed)} chats follow their temperature and top_p"
+    text = f"{len(listed) - len(details)} of {len(listed)} chats are greedy or not, as their temperature and top_p ask"
     return _line("fields", "chat_sampling", text, details, len(listed))
 
 

@@ -1,16 +1,21 @@
 """Whether an answer's text is what its tokens spell, allowing for what healthy servers leave out."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from moeval.formats.front_end import AsAUser, Delivered
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
+_REASONING = re.compile("think|thought|reason|analysis", re.IGNORECASE)  # in the markup that opens it
 
 
-def can_be_spelt(reply: Delivered) -> bool:
-    """An answer may be all reasoning, which some servers keep to themselves."""
-    return bool(reply.tokens and reply.text)
+def can_be_spelt(request: AsAUser, reply: Delivered, tokenizer: Any) -> bool:
+    """A chat's answer may be all reasoning, which some servers keep to themselves."""
+    if reply.text or not (reply.tokens and request.messages):
+        return bool(reply.tokens)
+    opening = tokenizer.decode(list(request.prompt)).rpartition("</think>")[2]
+    return not (reply.parsed or _REASONING.search(opening + tokenizer.decode(list(reply.tokens))))
 
 
 def misspelt(request: AsAUser, reply: Delivered, tokenizer: Any) -> str | None:

@@ -10,11 +10,13 @@ from moeval.formats.requests import Sampling
 from moeval.formats.top_k import UNIDENTIFIED
 from moeval.verdict.answers import Answer
 from moeval.verdict.decoding.draws import Rule
+from moeval.verdict.decoding.greedy import TOLERANCE
 
 Firsts = Mapping[str, Mapping[int, float]]  # by prompt, the list for its first token under greedy decoding
 _MASKED = -1000.0  # servers give a token that was filtered out a value far below this
 _SAME_SLOPE = 0.12
 _RENORMALISED = 0.1  # nats
+_FILTERED, _MASS_SLACK, _OUTSIDE = 0.02, 0.05, 0.02  # nats; and two shares of a list's probability
 _FEWEST_PROMPTS, _FEWEST_TOKENS, _LEAST_SPREAD = 5, 4, 0.2
 # These change the logits in ways that log-probabilities cannot follow. With each, the value that is off.
 _NOT_MODELLED = {
@@ -52,9 +54,21 @@ class Condition:
         top_p = 1.0 if self._after_truncation(firsts, slope) else asked.top_p
         return Rule(round(1 / asked.temperature / slope, 9), top_p, asked.top_k, self.min_p)
 
+    def share_beyond_top_p(self, firsts: Firsts) -> float:
+        """Lists that come after the filters look right under any top-p, so they are held to the greedy ones."""
+        pairs, limit = self._pairs(firsts), self.sampling.top_p + _MASS_SLACK
+        if self.sampling.temperature != 1 or not pairs or median(_rise(*pair) for pair in pairs) < _FILTERED:
+            return 0.0
+        shares = [
+            sum(math.exp(ours.get(token, _MASKED)) for token in beyond)
+            for ours, greedy in pairs
+            if (beyond := [token for token in greedy if token != UNIDENTIFIED and _ahead(token, greedy) > limit])
+        ]
+        return median(shares) if len(shares) >= _FEWEST_PROMPTS and median(shares) > _OUTSIDE else 0.0
+
     def _after_truncation(self, firsts: Firsts, slope: float) -> bool:
         lists = [top for answer in self.answers for top in answer.reply.top if top]
-        rises = [max(ours.values()) - max(greedy.values()) for ours, greedy in self._pairs(firsts)]
+        rises = [_rise(*pair) for pair in self._pairs(firsts)]
         masked = any(min(top.values()) < _MASKED for top in lists)
         return masked or (slope == 1 and bool(rises) and median(rises) > _RENORMALISED)
 
@@ -62,6 +76,15 @@ class Condition:
         """Of replies with no position left out, since otherwise the first list may be a later token's."""
         ours = {label: reply.top[0] for label, _, reply in self.answers if any(reply.top[:1]) and not reply.unread[:-1]}
         return [(top, firsts[label]) for label, top in ours.items()]
+
+
+def _rise(ours: Mapping[int, float], greedy: Mapping[int, float]) -> float:
+    return max(ours.values()) - max(greedy.values())
+
+
+def _ahead(token: int, top: Mapping[int, float]) -> float:
+    """The probability of the tokens that are likelier by more than rounding."""
+    return sum(math.exp(value) for value in top.values() if value > top[token] + TOLERANCE)
 
 
 def stated() -> list[Condition]:

@@ -101,11 +101,16 @@ def _cause(misses: Sequence[_Miss], masks: set[int], *, only_crowded: bool) -> C
         kind, text = "allowed_tokens", "a request is held to the tokens that were allowed to a neighbour"
     elif only_crowded:
         kind, text = "neighbour", "greedy tokens go wrong only beside requests with other settings"
-    elif len(misses) > 2 and all(miss.best in miss.position.context for miss in misses):
+    elif len(misses) > 2 and all(miss.best in miss.position.context for miss in misses) and not _late(misses):
         kind, text = "repetition_penalty", "a repetition penalty is on: every token passed over had occurred before"
     else:
         kind, text = "greedy", "greedy decoding does not take the likeliest token"
     return Cause(kind=kind, text=text, size=misses[0].gap)
+
+
+def _late(misses: Sequence[_Miss]) -> bool:
+    """A list that belongs to the position before is led by the token that was just chosen."""
+    return all(miss.best == miss.position.context[-1] for miss in misses)
 
 
 def _spelt(tokenizer: Any, tokens: Sequence[int]) -> str:

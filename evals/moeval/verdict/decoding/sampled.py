@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Generator, Sequence
 from dataclasses import replace
@@ -140,7 +141,10 @@ class Sampled:
         if condition.may_be_greedy and all(gap_to_best(position) <= TOLERANCE for position in positions):
             return Weighed(0, 0, 0, None)
         draws, rule, whole = self.table(condition)
-        return weigh(draws, rule, whole=whole)
+        weighed = weigh(draws, rule, whole=whole)
+        if rule.top_p > condition.sampling.top_p and (share := condition.share_beyond_top_p(self.firsts)):
+            return weighed._replace(deviation=Deviation("dropped", share, math.inf))
+        return weighed
 
     def _answers_wanted(self, condition: Condition) -> int:
         """As many more as should be enough, since every round takes an answer's length in steps."""
