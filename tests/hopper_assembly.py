@@ -33,7 +33,9 @@ def assembly(name, tile):
 if __name__ == "__main__":
     driver.set_active(mock.Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32), get_current_device=lambda: 0))
     chosen = {(FORMAT_OF[problem.itemsize], tile._replace(persistent=False)) for problem, tile in tiles.table()}
-    for name, tile in sorted(chosen | {("W8A16", tile) for _, tile in tiles.PACKED}, key=str):
+    for name, tile in sorted(
+        chosen | {(name, tile) for name in ("W8A16", "W4A16") for _, tile in tiles.PACKED}, key=str
+    ):
         code = assembly(name, tile)
         from_registers = bool(re.search(r"wgmma\.mma_async\S+ \{[^}]*\}, \{", code))
         left_running = max(map(int, re.findall(r"wgmma\.wait_group\S* (\d+)", code)), default=0)

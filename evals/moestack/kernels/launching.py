@@ -9,12 +9,12 @@ import triton.language as tl
 
 @functools.cache
 def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def chained(device: torch.device) -> dict[str, bool]:
     """Launch options for a kernel that calls `follow` before it touches memory."""
-    return dict.fromkeys(("HOPPER", "launch_pdl"), is_hopper(device))
+    return {"HOPPER": True, "launch_pdl": True} if is_hopper(device) else {"HOPPER": False}
 
 
 @triton.jit
