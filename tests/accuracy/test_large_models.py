@@ -104,6 +104,11 @@ class TestNemotronUltra(Large):
 
 
 @on_80_gb(count=1)
+class TestNemotronLightning(Large):
+    model = "nvidia/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-BF16"
+
+
+@on_80_gb(count=1)
 class TestNemotronOmni(Large):
     model = "nvidia/Nemotron-3-Nano-Omni-30B-A3B-Reasoning-BF16"
 
@@ -157,6 +162,12 @@ class TestDeepSeekV4Flash(Large):
 @on_140_gb(count=4)
 class TestDeepSeekV4FlashBase(Large):
     model = "deepseek-ai/DeepSeek-V4-Flash-Base"
+    tasks = (GSM8K(),)
+
+
+@on_140_gb(count=4)
+class TestDeepSeekV4FlashDSpark(Large):
+    model = "deepseek-ai/DeepSeek-V4-Flash-DSpark"  # without its drafter, which the stack lacks
     tasks = (GSM8K(),)
 
 

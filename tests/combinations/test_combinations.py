@@ -19,6 +19,7 @@ import tiny_drafters
 import tiny_models
 import tiny_tokenizer
 from combinations import census, heads, weights
+from moestack.runtime.drafting import ByHead
 from moeval import Stack, Task, Transformers, gate
 from moeval.engines.checkpoint import Model
 from moeval.engines.transformers import changes, mistakes
@@ -78,6 +79,18 @@ def few_short_probes(monkeypatch):
     monkeypatch.setattr("moeval.refresh.checkpoint.sharing.found_or_recorded", lambda *_: None)
 
 
+@pytest.fixture(autouse=True)
+def drafts_that_are_often_right(monkeypatch):
+    """An untrained head's are all rejected, and then no probe would read a draft's row or keep its cache."""
+    propose = ByHead.propose
+
+    def mended(sequence, drafts):
+        right = sequence.request.forced[len(sequence.chosen_tokens) :]
+        return [*right[: len(sequence.tokens) % 3], *drafts[len(sequence.tokens) % 3 :]][: len(drafts)]
+
+    monkeypatch.setattr(ByHead, "propose", lambda *given: {s: mended(s, own) for s, own in propose(*given).items()})
+
+
 @pytest.mark.parametrize("combination", list(marked()))
 def test_it_passes_and_fails_with_a_fault(combination, record_property):
     if reason := why_untested(combination):
@@ -96,7 +109,8 @@ def test_it_passes_and_fails_with_a_fault(combination, record_property):
         ratios = [round(finding.ratio, 2) for finding in drift]
         assert result.outcome == outcome, (ratios, result.tasks[TASK.name].notes)
         assert [finding.failed for finding in drift] == [each is faulty] * 2, ratios
-        assert bool(result.engine.counters.get("draft_tokens")) == (combination.speculation != "none")
+        drafted, accepted = (result.engine.counters.get(name, 0) for name in ("draft_tokens", "probe_drafts"))
+        assert (0 < accepted < drafted) == (combination.speculation != "none")
         record_property(name, max(ratios) if each is healthy else min(ratios))
     record_property("engine", result.engine.name)
     record_property("device", result.engine.device)

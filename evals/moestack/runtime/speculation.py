@@ -64,7 +64,7 @@ class Speculation:
             draft_tokens=len(drafts),
             accepted_tokens=accepted,
             decoded_tokens=1 + accepted - counted,
-            probe_drafts=len(drafts) * bool(sequence.request.forced),
+            probe_drafts=accepted * bool(sequence.request.forced),
         )
 
     def propose(self, schedulers: list[Scheduler], step: list[list[Chunk]]) -> None:

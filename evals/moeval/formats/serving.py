@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-# With speculation. `answer_tokens` leaves out each answer's first, and `probe_drafts` are drafts that probes met.
+# With speculation. `answer_tokens` leaves out each answer's first, and `probe_drafts` are those that probes accepted.
 DraftCounterName = Literal["answer_tokens", "draft_tokens", "accepted_tokens", "probe_drafts"]
 # Running totals, of which an engine gives those that it has.
 CounterName = Literal["steps", "decoded_tokens", "cached_tokens", "chunks", "evictions", DraftCounterName]

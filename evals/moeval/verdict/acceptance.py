@@ -76,7 +76,7 @@ class AcceptanceCheck(Check):
         observed = parse(Observed, kept, "the run's acceptance length")
         now, row = observed.measured, _held(context.reference, observed.measured.drafter)
         text, figures = f"{now.length:.2f} tokens a decode step", {"length": now.length}
-        notes = [] if observed.probes_drafted else ["no probe went through draft and verify"]
+        notes = [] if observed.probes_drafted else ["no probe went through draft and verify with a draft accepted"]
         if row is None or (row.prompts, len(row.by_group)) != (now.prompts, len(now.by_group)):
             why = "the row's is for other prompts" if row else f"there is no row's value for {now.drafter}"
             notes.append(f"acceptance length is not gated: {why}; `moeval refresh --acceptance` records it")

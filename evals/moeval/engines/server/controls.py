@@ -78,10 +78,10 @@ class ServerControls(Controls):
 
     @contextmanager
     def scoring_probes(self) -> Iterator[None]:
-        """Counts the drafts that are verified meanwhile."""
-        before = self.counters().get("draft_tokens", 0)
+        """Counts the drafts that are accepted meanwhile."""
+        before = self.counters().get("accepted_tokens", 0)
         yield
-        self._probe_drafts += max(self.counters().get("draft_tokens", 0) - before, 0)
+        self._probe_drafts += max(self.counters().get("accepted_tokens", 0) - before, 0)
 
     def since_opening(self) -> dict[str, int]:
         """For the run to record. Those from a server's metrics include other clients' requests."""

@@ -83,7 +83,7 @@ def test_a_recorded_length_passes_until_the_drafter_breaks(served, dialect):
     result = gate.check(healthy)
     [finding] = result.tasks[TASK.name].stated
     assert (result.outcome, finding.figures["length"]) == ("PASS", pytest.approx(2, abs=0.1))
-    assert "no probe went through draft and verify" in result.tasks[TASK.name].notes
+    assert "no probe went through draft and verify with a draft accepted" in result.tasks[TASK.name].notes
     fake.share = 0
     result = gate.check(healthy)
     assert (result.outcome, [cause.kind for cause in result.causes]) == ("REGRESSION", ["drafter"])
