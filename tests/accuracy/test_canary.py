@@ -5,7 +5,7 @@ from moeval import AccuracySuite, Stack, Task
 from quantized import rows
 
 HOPPER = pytest.mark.gpu(min_sm=90)
-SLOW_WITH_DRIFT = [row for row in matrix.ON_CPU if "single" not in row and "bf16-eager-ep2" not in row]
+SLOW_WITH_DRIFT = [row for row in matrix.ON_CPU if "single" not in row]
 
 
 def tasks(samples=None):

@@ -33,6 +33,7 @@ def moeval(capsys, monkeypatch, tmp_path):
 
 
 @pytest.mark.usefixtures("few_probes")
+@pytest.mark.slow
 def test_a_failure_gives_its_figures_and_a_command_that_reruns_the_lost_items(moeval):
     status, out, _ = moeval("check", *MATH, "--samples", 64, "--fault", "shared_lost")
     assert status == 1

@@ -58,6 +58,7 @@ def test_tasks_and_precisions_share_one_file_which_goes_with_its_last_row(reposi
     assert files(repository) == ["bfloat16", "float32", "probes", "probes"]
 
 
+@pytest.mark.slow
 def test_a_row_keeps_what_it_accepts_and_a_damaged_file_is_named_and_recorded_again(repository, refresh):
     refresh("canary", "--task", "canary_choice", "--samples", "4", "--longest-probe", "0")
     row = repository / "references/canary_choice.yaml"
@@ -81,6 +82,7 @@ def test_a_row_keeps_what_it_accepts_and_a_damaged_file_is_named_and_recorded_ag
         gate.check(QUICK)
 
 
+@pytest.mark.slow
 def test_another_engine_keeps_the_probes_while_it_passes_them(repository, refresh, monkeypatch):
     refresh(*CHOICE, "--longest-probe", "0")
     by_stack = ("canary", "--task", "canary_choice", "--samples", "4", "--engine", "stack")

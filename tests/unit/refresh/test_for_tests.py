@@ -31,6 +31,7 @@ retired/model:
 """
 
 
+@pytest.mark.slow
 def test_each_needed_row_is_recorded_once_over_all_its_items(repository, refresh):
     (repository / "test_suite.py").write_text(SUITE)
     file = repository / "references" / "canary_choice.yaml"

@@ -44,6 +44,7 @@ def night(name, *options):
     return [record.status for record in find_nights(Path("results", name))[0].records()]
 
 
+@pytest.mark.slow
 def test_a_changed_night_becomes_the_reference_only_with_a_reason(repository, refresh, monkeypatch):
     (repository / "test_suite.py").write_text(SUITE)
     file = repository / "references" / "canary_choice.yaml"

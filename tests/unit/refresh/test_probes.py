@@ -69,6 +69,7 @@ def test_a_model_that_does_not_fit_gets_probes_alone_in_float32(repository, refr
     assert judged(FULL, checks=("score", "paired")).outcome == "MEASURED"
 
 
+@pytest.mark.slow
 def test_probes_take_their_tokens_from_any_engine_and_keep_the_rows_number_and_later_its_items(repository, refresh):
     file = repository / "references/canary_choice.yaml"
     file.write_text("canary:\n  - accuracy: 80\n")
@@ -86,6 +87,7 @@ def test_probes_take_their_tokens_from_any_engine_and_keep_the_rows_number_and_l
         refresh(*ROW, "--probes-only", "--engine", "server", "--set", "kv_cache_quant_algo=INT8")
 
 
+@pytest.mark.slow
 def test_probes_alone_of_other_weights_need_a_reason_and_drop_the_items(repository, refresh, monkeypatch):
     refresh(*ROW)
     monkeypatch.setattr("moeval.engines.checkpoint.Checkpoint.fingerprint", lambda _: "other")

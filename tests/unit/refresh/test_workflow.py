@@ -11,6 +11,7 @@ def workflow(pytestconfig):
     return read_yaml(pytestconfig.rootpath / ".github/workflows/refresh.yml")
 
 
+@pytest.mark.slow
 def test_the_default_tests_leave_out_what_is_waived_or_does_not_fit(workflow, pytestconfig, monkeypatch):
     monkeypatch.chdir(pytestconfig.rootpath)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

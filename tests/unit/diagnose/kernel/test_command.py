@@ -33,6 +33,7 @@ def saved_call(tmp_path):
     return tmp_path / "call"
 
 
+@pytest.mark.slow
 def test_a_crash_is_a_finding_and_the_other_sweeps_go_on():
     status, result = kernel("kernel_zoo:crashes", "--only", "padding,values")
     assert (status, result["outcome"]) == (1, "REGRESSION")

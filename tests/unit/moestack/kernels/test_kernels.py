@@ -19,10 +19,16 @@ def test_every_kernel_has_a_reference_op_of_the_same_signature():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "experts", "top_k"), [(1, 4, 2), (37, 7, 3), (150, 5, 3), (1100, 3, 2), (3000, 5, 3)]
+    ("tokens", "experts", "top_k"), [(1, 4, 2), (37, 7, 3), (150, 5, 3), (1100, 3, 2)]
 )
 def test_grouping(tokens, experts, top_k):
     cases.check_grouping(tokens, experts, top_k)
+
+
+def test_grouping_in_chunks(monkeypatch):
+    monkeypatch.setattr("moestack.kernels.grouping._FEW", 0)
+    monkeypatch.setattr("moestack.kernels.grouping._CHUNK", 32)
+    cases.check_grouping(37, 7, 3)
 
 
 @pytest.mark.parametrize(
