@@ -19,8 +19,8 @@ def steps_of(depth, DEPTH: tl.constexpr):
 def dot_and_wait(decoded, other, total, HOPPER: tl.constexpr):
     """A product whose first operand is in registers.
 
-    Triton would leave it running into the loop's next step, which overwrites those registers (triton-lang/triton
-    issue 9433). It waits only for a result that is used, so this one goes through an empty instruction.
+    Triton would leave it running into the loop's next step, which overwrites those registers (triton#9433).
+    It waits only for a result that is used, so this one goes through an empty instruction.
     """
     total = tl.dot(decoded, other, total, input_precision="ieee")
     if HOPPER:

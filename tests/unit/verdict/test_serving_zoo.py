@@ -56,8 +56,9 @@ def test_a_server_that_breaks_on_an_ordinary_request_has_not_declined_it(check, 
         checked("plain", check, zoo=zoo, retries=0)
 
 
-def test_status_500_declines_an_optional_feature():
-    result = checked("plain", "chat", zoo=answering(lambda body: body.get("tools"), 500), retries=0)
+@pytest.mark.parametrize(("field", "status"), [("tools", 500), ("stream", 501)])
+def test_a_server_can_decline_what_is_optional_or_not_implemented(field, status):
+    result = checked("plain", "chat", zoo=answering(lambda body: body.get(field), status), retries=0)
     [task] = result.tasks.values()
     assert result.outcome == "MEASURED"
-    assert any("was not checked" in note and "500" in note for note in task.notes)
+    assert any("was not checked" in note and f"answered {status}" in note for note in task.notes)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from moeval.engines.server import front_end
 from moeval.engines.server.client import Client
 from moeval.engines.server.dialects.protocol import Completion, Query
-from moeval.engines.server.transport import Failed, InvalidText, RequestRejected
+from moeval.engines.server.transport import Failed, InvalidText, RequestRejected, Unsupported
 from moeval.formats.front_end import AsAUser, FromText
 from moeval.formats.requests import Generate, Reply
 from moeval.formats.run import UNKNOWN
@@ -46,7 +46,7 @@ class Generation:
         try:
             await self.client.complete(plain, retry_failures=False)
         except Failed as error:
-            if not isinstance(error, InvalidText):
+            if not isinstance(error, InvalidText | Unsupported):
                 await self.client.complete(plain)
 
     async def _way_to_restrict(self) -> str:

@@ -53,6 +53,10 @@ class Failed(_Transient):
     """Status 5xx: the server is in trouble, or this request trips it up."""
 
 
+class Unsupported(Failed):
+    """Status 501: the server says that it lacks the feature."""
+
+
 class InvalidText(Failed):
     """llama-server gives no reply if the bytes that it generated are not UTF-8."""
 
@@ -171,7 +175,7 @@ def _failure(response: aiohttp.ClientResponse, text: str) -> EngineError:
         return NoEndpoint(message)
     if status == 429 or status >= 500:
         seconds = min(_retry_after(response.headers.get("Retry-After", "0")), LONGEST_WAIT_SECONDS)
-        return _Transient(message, seconds) if status == 429 else Failed(message, seconds)
+        return {429: _Transient, 501: Unsupported}.get(status, Failed)(message, seconds)
     if status in (401, 403):
         return EngineError(f"{message}; set {KEY_VARIABLE} to its key")
     return RequestRejected(message) if status in (400, 413, 422) else EngineError(message)

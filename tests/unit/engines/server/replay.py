@@ -52,6 +52,7 @@ def shortened(path, text):
 class Replay(Fake):
     replies: dict = field(default_factory=dict)
     source: str | None = None  # the URL of the server to record
+    unknown: int = 418  # the status for a request that was not recorded, which no check takes for a refusal
 
     def get(self, path):
         return self.post(path, {})
@@ -60,7 +61,7 @@ class Replay(Fake):
         if (key := key_of(path, body)) not in self.replies and self.source:
             reply = httpx.request("POST" if body else "GET", self.source + path, json=self.named(body), timeout=600)
             self.replies[key] = reply.status_code, _PATH.sub('"canary-chat"', shortened(path, reply.text))
-        status, text = self.replies.get(key, (418, f"record the server again: it was never asked {key}"))
+        status, text = self.replies.get(key, (self.unknown, f"record the server again: it was never asked {key}"))
         return status, text.encode()
 
     def named(self, body):
@@ -68,8 +69,8 @@ class Replay(Fake):
         return body | {"model": httpx.get(f"{self.source}/v1/models").json()["data"][0]["id"]} if body else None
 
 
-def replaying(name):
-    return listening(Replay(replies=json.loads((FOLDER / f"{name}.replies.json").read_text())))
+def replaying(name, **settings):
+    return listening(Replay(replies=json.loads((FOLDER / f"{name}.replies.json").read_text()), **settings))
 
 
 def engine(url, **settings):

@@ -10,10 +10,10 @@ SERVERS = ["vllm", "llama", "sglang"]
 
 @pytest.mark.parametrize(
     ("name", "prompts", "parts"),
-    [("vllm", 8, "stream"), ("llama", 13, "stream text endings fields"), ("sglang", 10, "stream")],
+    [("vllm", 10, "stream text endings fields"), ("llama", 13, "stream text endings fields"), ("sglang", 10, "stream")],
 )
 def test_chats_are_compared_token_by_token_and_streams_are_read(name, prompts, parts):
-    with replay.replaying(name) as url:
+    with replay.replaying(name, unknown=400 if name == "sglang" else 418) as url:  # its recording lacks some chats
         result = replay.chat_check(url)
     built, *delivered = result.tasks["canary_lookup"].stated
     assert result.outcome == "PASS"

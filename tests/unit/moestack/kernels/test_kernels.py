@@ -18,9 +18,7 @@ def test_every_kernel_has_a_reference_op_of_the_same_signature():
         assert inspect.signature(getattr(kernels, name)) == inspect.signature(getattr(reference, name))
 
 
-@pytest.mark.parametrize(
-    ("tokens", "experts", "top_k"), [(1, 4, 2), (37, 7, 3), (150, 5, 3), (1100, 3, 2)]
-)
+@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 4, 2), (37, 7, 3), (150, 5, 3), (1100, 3, 2)])
 def test_grouping(tokens, experts, top_k):
     cases.check_grouping(tokens, experts, top_k)
 
