@@ -1,6 +1,6 @@
 """The experts' matmul over 4-bit weights with scales along their rows, decoded eight at a time from 32-bit words.
 
-A word's nibbles `j` and `j + 4` become a pair of 16-bit floats with one and a thread reads four words at once.
+A word's nibbles `j` and `j + 4` become a pair of 16-bit floats with one mask, and a thread reads four words at once.
 That is not the order of inputs that the matrix instruction expects, so the inputs are first shuffled to match.
 """
 

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from moestack.kernels.expert_parts import dot_and_wait, finish, locate, rows_of, steps_of
+from moestack.kernels.expert_parts import dot_and_wait, finish, load, locate, rows_of, steps_of
 from moestack.kernels.launching import follow
 from moestack.kernels.tiles import Tile
 from moestack.weights import Projection
@@ -121,11 +121,8 @@ def packed_matmul(
     total = tl.zeros([COLUMNS, ROWS], tl.float32)
     scale, zero = _blocks(row_scales, row_zeros, row_groups, 0, depth, DEPTH, GROUP, RUN)
     for step in range(steps_of(depth, DEPTH)):
-        if EVEN:
-            a, stored = tl.load(left), tl.load(right)
-        else:
-            a = tl.load(left, (inner < depth - step * DEPTH)[None, :], 0.0)
-            stored = tl.load(right, (byte < row_bytes - step * BYTES)[None, :], 0.0)
+        a = load(left, (inner < depth - step * DEPTH)[None, :], EVEN)
+        stored = load(right, (byte < row_bytes - step * BYTES)[None, :], EVEN)
         if inputs.dtype.element_ty.is_fp8():
             total = tl.dot(stored, a.T, total, max_num_imprecise_acc=DEPTH)
         else:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from moeval.engines.server.client import Client
 from moeval.engines.server.dialects.protocol import Query, as_bias
-from moeval.engines.server.transport import Failed, InvalidText, NoEndpoint, RequestRejected, Silent, Unsupported
+from moeval.engines.server.transport import Failed, NoEndpoint, RequestRejected, Silent, insist
 from moeval.engines.server.wire import Body, Wire, read_body
 from moeval.formats.front_end import AsAUser, Built, Delivered, FromText
 from moeval.formats.requests import Reply, Tokens
@@ -98,12 +98,8 @@ async def _post(
         except EngineError as error:
             if isinstance(error, Silent):
                 raise
-    try:
-        return read(await call(path, body, retry_failures=False))
-    except Failed as error:
-        if optional or isinstance(error, InvalidText | Unsupported):
-            raise
-        return read(await call(path, body))
+    send = partial(call, path, body)
+    return read(await (send(retry_failures=False) if optional else insist(send)))
 
 
 async def _built(client: Client, request: FromText) -> Built:

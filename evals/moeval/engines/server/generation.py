@@ -3,11 +3,12 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from moeval.engines.server import front_end
 from moeval.engines.server.client import Client
 from moeval.engines.server.dialects.protocol import Completion, Query
-from moeval.engines.server.transport import Failed, InvalidText, RequestRejected, Unsupported
+from moeval.engines.server.transport import Failed, RequestRejected, insist
 from moeval.formats.front_end import AsAUser, FromText
 from moeval.formats.requests import Generate, Reply
 from moeval.formats.run import UNKNOWN
@@ -37,17 +38,9 @@ class Generation:
             return _with_lists(await self.client.complete(query, retry_failures=False), listed)
         except (RequestRejected, Failed) as error:
             # Lists and restrictions are optional. A server that fails without them is broken, and has not declined.
-            with suppress(RequestRejected):
-                await self._without_options(query)
+            with suppress(RequestRejected, Failed):
+                await insist(partial(self.client.complete, Query(query.prompt, sampling=query.sampling)))
             return _declined(str(error))
-
-    async def _without_options(self, query: Query) -> None:
-        plain = Query(query.prompt, sampling=query.sampling)
-        try:
-            await self.client.complete(plain, retry_failures=False)
-        except Failed as error:
-            if not isinstance(error, InvalidText | Unsupported):
-                await self.client.complete(plain)
 
     async def _way_to_restrict(self) -> str:
         """Found by trying, and only once it is needed."""

@@ -7,8 +7,9 @@ import re
 import ssl
 import time
 import urllib.request
+from collections.abc import Awaitable, Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -25,6 +26,7 @@ _IDLE_SECONDS = 4  # uvicorn closes a connection after 5
 _JSON = {"Content-Type": "application/json"}
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _INVALID_TEXT = re.compile(r"Failed to parse input at pos|produced output that does not match the expected")
+Answer = TypeVar("Answer")
 
 
 class RequestRejected(Refused):
@@ -132,6 +134,16 @@ class Transport:
             raise _failure(response, content.decode(errors="replace"))
         self._has_answered = True
         return bytes(content)
+
+
+async def insist(send: Callable[..., Awaitable[Answer]]) -> Answer:
+    """For a request that any server should take. `Failed` comes out only where the server gave a reason to decline."""
+    try:
+        return await send(retry_failures=False)
+    except (InvalidText, Unsupported):
+        raise
+    except Failed:
+        return await send()
 
 
 def _tls_context() -> ssl.SSLContext:
