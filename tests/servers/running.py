@@ -57,4 +57,5 @@ def confirmed(result):
     [task] = result.tasks.values()
     doubts = [note for note in task.notes if note.startswith(("the engine's counters did not", "consistency was not"))]
     ran = "consistency" in [finding.label for finding in task.stated]
-    return ran and not any(words in note for note in doubts for words in ("with a cached prefix", "chunked", "empty"))
+    needed = ("with a cached prefix", "of a long prompt", "empty")
+    return ran and not any(words in note for note in doubts for words in needed)

@@ -16,7 +16,7 @@ from moeval.verdict.check import NotChecked
 from moeval.verdict.consistency import rules, search
 from moeval.verdict.consistency.conditions import CONDITIONS
 from moeval.verdict.consistency.differences import Series, Trial
-from unit.verdict.serving import BLOCK, ROUNDING, STACK, Simulated, judged, observe
+from unit.verdict.serving import BLOCK, ROUNDING, STACK, STEP, Simulated, judged, observe
 
 GROSS = 3.0
 SERVER = Serving(block_tokens=BLOCK, most_at_once=64)
@@ -139,6 +139,29 @@ def test_an_engine_that_takes_no_caps_is_driven_there_by_its_requests(when, phas
     engine = Simulated(lambda state: GROSS * bool(when(state)), SERVER)
     engine.capabilities = Capabilities(phases)
     assert kinds(judged(observe(engine)))[0] == kind
+
+
+@pytest.mark.parametrize("at_once", [4, 64])
+@pytest.mark.parametrize(("error", "expected"), [(0, []), (1e-9, ["chunked"])])
+def test_a_batch_invariant_servers_chunks_must_give_the_bits_of_a_whole_prefill(at_once, error, expected):
+    serving = replace(SERVER, most_at_once=at_once, step_tokens=STEP)
+    engine = Simulated(lambda state: error * state.chunked, serving)
+    assert kinds(judged(observe(engine, batch_invariant=True))) == expected
+
+
+@pytest.mark.parametrize(("error", "expected"), [(0, []), (6 * ROUNDING, ["chunked"])])
+def test_a_fault_in_a_servers_chunks_that_makes_no_outlier_fails_the_paired_rule(error, expected):
+    serving = replace(SERVER, step_tokens=STEP)
+    observed = observe(Simulated(lambda state: error * state.chunked, serving, by_shape=True))
+    [cut] = [series["trials"] for series in observed["series"] if series["condition"] == "full_step"]
+    assert len({trial["probe"] for trial in cut}) == len(cut)
+    assert max(trial["mean_excess"] for trial in cut) < 1
+    assert kinds(judged(observed)) == expected
+
+
+def test_a_server_whose_requests_cannot_fill_a_step_is_said_to():
+    notes = judged(observe(Simulated(serving=replace(SERVER, most_at_once=3)))).notes
+    assert any("where a full step cuts the prompt: the engine takes too few requests" in note for note in notes)
 
 
 @pytest.mark.parametrize("counts_hits", [True, False])

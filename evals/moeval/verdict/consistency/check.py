@@ -41,7 +41,7 @@ class ConsistencyCheck(Check):
         observed = parse(Observed, context.run.observed[self.name], f"the run's {self.name} check")
         if observed.probes not in (None, context.reference and context.reference.probes_digest):
             return Judgement(errors=["the consistency check was run on another row's probes"])
-        verdicts = [rules.verdict(series, observed.batch_invariant) for series in observed.series]
+        verdicts = rules.verdicts(observed.series, observed.batch_invariant)
         failures, failed, notes = naming.failures(observed, verdicts), [], []
         for failure in failures:
             if accepted := naming.acceptance(failure, failures, context.accepted):

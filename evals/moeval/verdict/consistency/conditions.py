@@ -6,7 +6,7 @@ from typing import NamedTuple
 from moeval.formats.run import Phase
 from moeval.formats.serving import CounterName
 from moeval.verdict.consistency import traffic
-from moeval.verdict.consistency.texts import Text, Texts
+from moeval.verdict.consistency.texts import TOKENS, Text, Texts
 
 Traffic = Callable[[Texts, Sequence[Text], bool], list[traffic.Step]]
 Risen = Mapping[CounterName, int]
@@ -54,6 +54,7 @@ class Test(NamedTuple):
     confirmed_by: Callable[[Risen], bool] | None = None  # None where the requests alone make it so
     fillers: int = 0  # the tokens that each probe costs beyond its own
     prompts_over: int = 0  # tokens; a shorter one would not be cached
+    lengthened_to: int = 0  # tokens; a shorter prompt is given a longer start
 
 
 def explainers(name: str) -> tuple[str, ...]:
@@ -107,10 +108,19 @@ def tests_for(texts: Texts) -> tuple[list[Test], dict[str, str]]:
         add("chunked", "prefill", traffic.capped_chunks, rose("chunks"))
         step = serving.step_tokens or 0
         tests.append(Test("full_step", "prefill", "prefill", traffic.cut_by_a_full_step, rose("chunks"), step))
-    elif texts.decodes and (step := long_step(texts)):
-        tests.append(Test("long_prompt", "decode", "decode", traffic.half_in_prefill, rose("chunks"), 2 * step))
     else:
-        left_out["chunked"] = "a step holds the longest prompt" if texts.decodes else "the engine does not decode"
+        if texts.decodes and (step := long_step(texts)):
+            tests.append(Test("long_prompt", "decode", "decode", traffic.half_in_prefill, rose("chunks"), 2 * step))
+        else:
+            left_out["long_prompt"] = "a step holds the longest one" if texts.decodes else "the engine does not decode"
+        if length := _overflowing_length(texts):
+            phase: Phase = "prefill" if "prefill" in phases else "decode"
+            cut = Test(
+                "full_step", phase, phase, traffic.overflowing_steps, rose("chunks"), traffic.step_to_fill(texts)
+            )
+            tests.append(cut._replace(lengthened_to=length))
+        else:
+            left_out["full_step"] = "the engine takes too few requests at a time to fill a step"
     add("crowd", "decode", traffic.crowd_in_decode, batched, single)
     add("crowd", "prefill", traffic.crowd_in_prefill, None if texts.decodes else batched, single)
     add("cached_crowd", generating, traffic.cached_crowd, crowded_cache, uncached or single or few)
@@ -119,6 +129,14 @@ def tests_for(texts: Texts) -> tuple[list[Test], dict[str, str]]:
     for phase in phases:
         add("again", phase, traffic.alone, None)
     return tests, {name: why for name, why in left_out.items() if name not in {test.condition for test in tests}}
+
+
+def _overflowing_length(texts: Texts) -> int:
+    """The least at which the prompts that wait together overflow a step. It is 0 if no prompt can be so long."""
+    step, waiting = traffic.step_to_fill(texts), texts.most_at_once - 1
+    room = texts.longest // (texts.most_at_once if texts.serving.shares_context else 1)
+    length = -(-3 * step // (2 * waiting)) if waiting > 1 and step <= 2 * traffic.LARGEST_STEP else 0
+    return length if length + TOKENS <= room else 0
 
 
 def long_step(texts: Texts) -> int:

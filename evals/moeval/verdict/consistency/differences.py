@@ -1,6 +1,7 @@
 """How far a probe under a condition lies from its plain run, and each of the two from the reference."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Literal, NamedTuple
 
@@ -19,6 +20,7 @@ from moeval.verdict.distances import top_changes
 OUTLIER_MULTIPLE, LEAST_MEAN_LIMIT = 10, 0.02  # of the noise floor; in nats
 TOKEN_MULTIPLE, LEAST_TOKEN_LIMIT = 30, 1.0  # of its 99th percentile; in nats
 _RESOLUTION = 0.002  # nats, of a packed list
+_AT_THEIR_WORST = ("change", "worst", "mean_excess", "token_excess")
 
 
 class Floors(NamedTuple):
@@ -113,6 +115,21 @@ def compare(
         token_excess=each.max() / max(TOKEN_MULTIPLE * floors.p99, LEAST_TOKEN_LIMIT),
         **({} if start else _from_a_third(text, ours, theirs, reply.unrounded, witness)),
     )
+
+
+def one_a_probe(trials: Iterable[Trial]) -> list[Trial]:
+    """Copies of a probe share its plain run, so the rules must count them once: by the worst, and the mean distance."""
+    copies = defaultdict[str, list[Trial]](list)
+    for trial in trials:
+        copies[trial.probe].append(trial)
+    merged = []
+    for alike in copies.values():
+        fields = {name: max(getattr(trial, name) for trial in alike) for name in _AT_THEIR_WORST}
+        fields["equal"] = all(trial.equal for trial in alike)
+        if alike[0].distance:
+            fields["distance"] = fmean(trial.distance for trial in alike if trial.distance)
+        merged.append(alike[0].model_copy(update=fields))
+    return merged
 
 
 def _from_a_third(text: Text, ours: _Values, plain: _Values, float32: bool, witness: Reply | None) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """When a condition fails, and when it is worth more probes."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,13 +30,19 @@ class Verdict(NamedTuple):
     size: float  # the largest mean change of a probe from its plain run, in nats
 
 
-def verdict(series: Series, batch_invariant: bool) -> Verdict:
+def verdicts(every: Sequence[Series], batch_invariant: bool) -> list[Verdict]:
+    decoded = [trial.equal for series in every if series.condition == "decode" for trial in series.trials]
+    return [verdict(series, batch_invariant, len(decoded) >= OUTLIERS and all(decoded)) for series in every]
+
+
+def verdict(series: Series, batch_invariant: bool, phases_agree: bool = False) -> Verdict:
+    """`phases_agree` says that decode gives prefill's bits, so that a change of phase excuses no difference."""
     trials = series.trials
     excesses = [max(trial.mean_excess, trial.token_excess) for trial in trials]
     outliers, unequal = sum(excess > 1 for excess in excesses), sum(not trial.equal for trial in trials)
     failed = outliers >= OUTLIERS or any(trial.token_excess > LONE_MULTIPLE for trial in trials)
     across_phases = series.condition in ("decode", "long_prompt", "cached_answer")
-    failed |= batch_invariant and unequal > 0 and not across_phases
+    failed |= batch_invariant and unequal > 0 and (phases_agree or not across_phases)
 
     margin, ratio, lower_bound = DECODE_MARGIN if across_phases else MARGIN, None, None
     suspicion = max(excesses) / _SUSPECT_EXCESS

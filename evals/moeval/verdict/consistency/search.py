@@ -61,7 +61,8 @@ class Search:
 
     def _next(self) -> tuple[Test, int] | None:
         """What would explain a failure comes first, so that it is named rightly; then the most suspect."""
-        verdicts = {test: rules.verdict(series, self.context.batch_invariant) for test, series in self._series.items()}
+        judged = rules.verdicts(list(self._series.values()), self.context.batch_invariant)
+        verdicts = dict(zip(self._series, judged, strict=True))
         failed = {test.condition: self._asked[test] for test, verdict in verdicts.items() if verdict.failed}
         suspect = {test.condition for test, verdict in verdicts.items() if verdict.suspicion > 1}
         wanted = {}
@@ -94,14 +95,13 @@ class Search:
             probes = [p._replace(id=f"{p.id} as generated", prompt=_continued_from(p)) for p in probes]
         if test.condition == "cached_answer":
             return [traffic.short_of_an_edge(self.texts, probe) for probe in probes]
-        if test.condition != "long_prompt":
-            return probes
-        # In the plain run the prompt ends just short of a step's end, and under the condition it crosses it.
-        room, start = conditions.long_step(self.texts) - 2, self._asked.get(test, 0)
-        return [
-            Text(f"{p.id} at length", (self.texts.passage(room, index) + p.prompt[1:])[-room:], p.tokens, long=True)
-            for index, p in enumerate(probes, start)
-        ]
+        placed = enumerate(probes, self._asked.get(test, 0))
+        if test.condition == "long_prompt":
+            # In the plain run the prompt ends just short of a step's end, and under the condition it crosses it.
+            room = conditions.long_step(self.texts) - 2
+            return [self.texts.at_length(probe, room, index)._replace(long=True) for index, probe in placed]
+        least = test.lengthened_to
+        return [p if len(p.prompt) >= least else self.texts.at_length(p, least, index) for index, p in placed]
 
     def _look(self, test: Test, count: int) -> Generator[Round, list[Reply], None]:
         probes = yield from self._ready(test, count)
@@ -129,7 +129,7 @@ class Search:
             trials.append(differences.compare(probe, reply, plain, floors, start, witness))
         before = self._series.get(test)
         confirmed = test.confirmed_by is None or test.confirmed_by(risen) or bool(before and before.confirmed)
-        if kept := [*(before.trials if before else ()), *filter(None, trials)]:
+        if kept := [*(before.trials if before else ()), *differences.one_a_probe(filter(None, trials))]:
             self._series[test] = Series(condition=test.condition, phase=test.phase, confirmed=confirmed, trials=kept)
         else:
             self.left_out[test.condition] = "the engine revealed none of the probes' log-probabilities there"

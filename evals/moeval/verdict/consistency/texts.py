@@ -60,6 +60,11 @@ class Texts:
         whole = self.passage(length + tokens, index)
         return Text(f"own probe {index}", whole[:length], whole[length:])
 
+    def at_length(self, probe: Text, length: int, index: int) -> Text:
+        """The probe with a prompt of that length, which ends as its own does."""
+        prompt = (self.passage(length, index) + probe.prompt[1:])[-length:]
+        return Text(f"{probe.id} at {length} tokens", prompt, probe.tokens)
+
     def passage(self, length: int, index: int) -> Tokens:
         """It starts and ends as prompts do. Passages of another length or index seldom share a prefix."""
         body: Tokens = ()

@@ -113,6 +113,18 @@ def cut_by_a_full_step(texts: Texts, probes: Sequence[Text], decode: bool) -> li
     return steps
 
 
+def overflowing_steps(texts: Texts, probes: Sequence[Text], decode: bool) -> list[Step]:
+    """Nothing orders a server's requests. So a probe's copies are more than a step holds, and its end cuts one."""
+    reads = _reads(texts, probes, decode)
+    filling = [reads[0], *reads]  # the first to arrive find the server idle, and may run at once
+    copies = [[read] * (step_to_fill(texts) // len(read.text.prompt) + 1) for read in filling]
+    return [Step(Conditions(), list(itertools.chain(*copies)))]
+
+
+def step_to_fill(texts: Texts) -> int:
+    return texts.serving.step_tokens or LARGEST_STEP
+
+
 def crowd_in_prefill(texts: Texts, probes: Sequence[Text], decode: bool) -> list[Step]:
     """The probes end a step that is one token short of full, so that none is cut, where its size is known."""
     room = min(texts.serving.step_tokens or _USUAL_STEP, LARGEST_STEP) - 1

@@ -2,6 +2,7 @@
 
 import pytest
 
+import serving_zoo
 from moeval import Server, Task, gate
 from moeval.refresh.baseline import BaselineServer
 from moeval.util.errors import EngineError
@@ -60,6 +61,16 @@ def test_a_fault_of_its_cache_is_named_even_if_it_ignores_the_salt(ignores):
 def test_a_decode_so_wrong_that_prefill_never_chooses_its_tokens_fails(dialect):
     result = checked(Fake(dialect, decode_noise=4))
     assert (result.outcome, result.causes[0].kind) == ("REGRESSION", "decode")
+
+
+@pytest.mark.parametrize(("error", "expected"), [(0, []), (0.05, ["chunked"])])
+def test_where_decode_gives_prefills_bits_a_batch_invariant_server_must_give_them_in_chunks(error, expected):
+    class Chunking(serving_zoo.Zoo):
+        def reused(self, prompt, salt):
+            return super().reused(prompt, salt)[0], error * (len(prompt) > 1024)
+
+    result = serving_zoo.checked("plain", "consistency", zoo=Chunking, batch_invariant=True, max_num_tokens=1024)
+    assert [cause.kind for cause in result.causes] == expected
 
 
 @pytest.mark.slow
