@@ -29,7 +29,7 @@ CANDIDATES = {
     "bf16": [
         (16, 64, 128, 4, 4, 1), (16, 64, 256, 4, 4, 1), (16, 128, 128, 4, 3, 1), (16, 128, 128, 4, 5, 1),
         (32, 64, 128, 4, 4, 1), (32, 128, 64, 4, 4, 1),
-        (64, 128, 64, 4, 3, 0), (64, 128, 64, 4, 4, 0, 1), (64, 256, 64, 8, 4, 0),
+        (64, 128, 64, 4, 3, 0), (64, 128, 64, 4, 3, 0, 1, 16), (64, 128, 64, 4, 4, 0, 1), (64, 256, 64, 8, 4, 0),
         (128, 128, 64, 4, 3, 0, 1, 64), (128, 256, 64, 8, 4, 0, 0, 64), (128, 256, 64, 8, 4, 0, 1, 64),
         (256, 128, 64, 8, 4, 0, 1, 128),
     ],
@@ -40,9 +40,9 @@ CANDIDATES = {
         (128, 256, 128, 8, 3, 0, 1),
     ],
     NIBBLES: [
-        (16, 64, 128, 4, 4, 1), (16, 64, 128, 4, 6, 1), (16, 128, 128, 4, 4, 1), (16, 128, 128, 8, 5, 1),
-        (32, 64, 128, 4, 4, 1), (32, 128, 128, 4, 4, 1), (64, 128, 128, 4, 3, 1, 0, 16),
-        (128, 128, 128, 8, 4, 1, 0, 32), (128, 256, 128, 8, 4, 1, 0, 32), (256, 128, 128, 8, 3, 1, 0, 32),
+        (16, 64, 128, 4, 4, 1), (16, 128, 128, 4, 3, 1), (16, 128, 128, 4, 4, 1), (16, 128, 128, 8, 5, 1),
+        (32, 128, 128, 4, 4, 1), (64, 128, 128, 4, 3, 1, 0, 16), (128, 128, 128, 4, 3, 1, 0, 32),
+        (128, 256, 128, 8, 4, 1, 0, 32), (256, 128, 128, 8, 3, 1, 0, 32),
     ],
 }  # fmt: skip
 
@@ -51,9 +51,11 @@ def weights_of(shape: Shape, name: str) -> ExpertWeights:
     return random_weights(shape, None if name == "bf16" else name)
 
 
-def matmuls(shape: Shape, weights: ExpertWeights, tokens: int) -> Iterator[tuple[Problem, list[Any]]]:
+def matmuls(
+    shape: Shape, weights: ExpertWeights, tokens: int, *, skewed: bool = False
+) -> Iterator[tuple[Problem, list[Any]]]:
     """The layer's two matmuls, each with its arguments. The last is the output, holding the right answer."""
-    values, ids, _ = random_tokens(shape, tokens)
+    values, ids, _ = random_tokens(shape, tokens, skewed=skewed)
     order, starts = kernels.group_by_expert(ids, shape.experts) if tokens > 1 else (None, ids[0])
     for projection, activation, outputs in (
         (weights.gate_up, weights.activation, shape.intermediate_size),
@@ -78,17 +80,25 @@ def compile_tile(name: str, tile: Tile) -> bool:
     return True
 
 
-def fastest(problem: Problem, arguments: list[Any], tiles: list[Tile]) -> list[tuple[float, Tile]]:
+def seconds(problem: Problem, arguments: list[Any], tile: Tile) -> float:
     *inputs, expected = arguments
-    tallest, timed = 16 if problem.rows <= 4 else 4 * problem.rows, []
-    for tile in tiles:
-        if min(problem.rows, 128) / 2 <= tile.rows <= tallest:
-            out = torch.zeros_like(expected)
-            time = card.seconds(partial(launch_matmul, tile, *inputs, out), graph=False, repeats=5)
-            if not (out - expected).float().norm() < 0.02 * expected.float().norm():
-                raise AssertionError(f"{tile} gives a wrong result on {problem}")
-            timed.append((time, tile))
-    return sorted(timed)
+    out = torch.zeros_like(expected)
+    time = card.seconds(partial(launch_matmul, tile, *inputs, out), graph=False, repeats=5)
+    if not (out - expected).float().norm() < 0.02 * expected.float().norm():
+        raise AssertionError(f"{tile} gives a wrong result on {problem}")
+    return time
+
+
+def fastest(shape: Shape, weights: ExpertWeights, tokens: int, tiles: list[Tile]) -> Iterator[tuple[Problem, Tile]]:
+    """For each matmul, over even and skewed routing together."""
+    routings = matmuls(shape, weights, tokens), matmuls(shape, weights, tokens, skewed=True)
+    for (problem, even), (_, skewed) in zip(*routings, strict=True):
+        tallest = 16 if problem.rows <= 4 else 4 * problem.rows
+        fitting = [tile for tile in tiles if min(problem.rows, 128) / 2 <= tile.rows <= tallest]
+        timed = sorted((seconds(problem, even, tile) + seconds(problem, skewed, tile), tile) for tile in fitting)
+        print(*problem, *(f"{5e5 * time:.1f}us{list(map(int, tile))}" for time, tile in timed))
+        best = next(tile for _, tile in timed if not tile.persistent)
+        yield problem, best._replace(persistent=timed[0][1].persistent)
 
 
 def compiled(names: list[str]) -> list[tuple[str, Tile]]:
@@ -102,11 +112,7 @@ def tune(name: str, tiles: list[Tile]) -> None:
     entries = []
     for shape in TUNED[name]:
         weights = weights_of(SHAPES[shape], name)
-        for problem, arguments in (pair for tokens in TOKENS for pair in matmuls(SHAPES[shape], weights, tokens)):
-            timed = fastest(problem, arguments, tiles)
-            print(shape, *problem[:3], *(f"{1e6 * time:.1f}us{list(map(int, tile))}" for time, tile in timed))
-            best = next(tile for _, tile in timed if not tile.persistent)
-            entries.append((problem, best._replace(persistent=timed[0][1].persistent)))
+        entries += [entry for tokens in TOKENS for entry in fastest(SHAPES[shape], weights, tokens, tiles)]
     entries += [entry for entry in table() if entry[0].itemsize != entries[0][0].itemsize]
     TABLE.write_text("[\n" + ",\n".join(map(json.dumps, sorted(entries))) + "\n]\n")
     table.cache_clear()

@@ -158,6 +158,20 @@ def check_norms(rows, width, dtype):
         assert_near(*pair)
 
 
+def check_route(tokens, experts, top_k, dtype):
+    """The last two rows are a tie of all, and a NaN."""
+    logits = (3 * randn(tokens + 2, experts + 16)).to(dtype)[:, :experts]
+    logits[-2], logits[-1, 1] = -1, torch.nan
+    for normalised in (True, False):
+        (weights, ids), (expected, best) = (
+            ops.route(logits, top_k, normalised=normalised) for ops in (kernels, reference)
+        )
+        assert_near(weights[:-1], expected[:-1])
+        assert torch.equal(logits.gather(1, ids)[:-1], logits.gather(1, best)[:-1])
+        assert (ids.sort().values.diff() > 0).all()
+        assert weights[-1].isnan().all()
+
+
 def check_rotate(tokens, heads, dim, dtype):
     values, angles = randn(tokens, heads, dim, dtype=dtype), randn(tokens, dim // 2)
     for table, norm in ((angles, ()), (angles.repeat(1, 2), (randn(dim, dtype=dtype), 1e-2))):

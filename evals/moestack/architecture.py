@@ -32,7 +32,7 @@ class ExpertLayout(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """What a model's router computes. The stack runs transformers' own; this is what an audit holds it to."""
+    """What a model's router computes. The stack runs transformers' own, or fuses it; an audit holds either to this."""
 
     normalised: bool = True  # whether the chosen experts' scores are divided by their sum
     scale: float = 1.0

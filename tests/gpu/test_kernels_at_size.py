@@ -103,6 +103,11 @@ def test_rotate(tokens, heads, dim):
     cases.check_rotate(tokens, heads, dim, BF16)
 
 
+@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 128, 8), (4099, 60, 4), (4099, 512, 10)])
+def test_route(tokens, experts, top_k):
+    cases.check_route(tokens, experts, top_k, BF16)
+
+
 @pytest.mark.parametrize(
     ("backend", "fp8"), [(triton_backend, False), (triton_backend, True), (lambda: grouped, False)]
 )

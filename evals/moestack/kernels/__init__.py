@@ -8,6 +8,7 @@ from moestack.kernels.fp8 import quantize_rows
 from moestack.kernels.grouping import group_by_expert
 from moestack.kernels.recurrence import linear_recurrence
 from moestack.kernels.rounding import quantize_inputs
+from moestack.kernels.routing import route
 from moestack.kernels.sparse import index_scores, pool, sparse_attention
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "quantize_rows",
     "rms_norm",
     "rotate",
+    "route",
     "sparse_attention",
     "store_kv",
 ]

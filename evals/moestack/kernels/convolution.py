@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from moestack.inputs import Inputs
+from moestack.kernels.expert_parts import curve
 
 _ROWS, _CHANNELS = 16, 256
 
@@ -22,24 +23,20 @@ def _convolve(
     offset = row - tl.load(starts + owner)
     resumed = real & (tl.load(sources + owner) >= 0)
     target = tl.load(targets + row, real, -1).to(tl.int64)
+    keeps, before = tl.max(target) >= 0, (owner - first_sequence) * (TAPS - 1) + offset
     total = tl.zeros([ROWS, LANES], tl.float32)
     for tap in tl.static_range(TAPS):
         back = TAPS - 1 - tap
-        new = (real & (offset >= back))[:, None] & inside[None, :]
-        old = (resumed & (offset < back))[:, None] & inside[None, :]
-        before = (owner - first_sequence) * (TAPS - 1) + offset + tap
-        value = tl.where(
-            new,
-            tl.load(values + (row - back)[:, None] * row_stride + channel[None, :], new, 0.0),
-            tl.load(earlier + before[:, None] * CHANNELS + channel[None, :], old, 0.0),
-        )
+        source = tl.where(offset >= back, values + (row - back) * row_stride, earlier + (before + tap) * CHANNELS)
+        held = resumed | (real & (offset >= back))
+        value = tl.load(source[:, None] + channel[None, :], held[:, None] & inside[None, :], 0.0)
         total += value.to(tl.float32) * tl.load(weight + channel * TAPS + tap, inside, 0.0).to(tl.float32)[None, :]
-        if tap > 0:
+        if tap > 0 and keeps:
             kept = histories + (target * (TAPS - 1) + tap - 1)[:, None] * CHANNELS + channel[None, :]
             tl.store(kept, value, (target >= 0)[:, None] & inside[None, :])
     if bias is not None:
         total += tl.load(bias + channel, inside, 0.0).to(tl.float32)[None, :]
-    result = (total * tl.sigmoid(total)).to(out.dtype.element_ty)
+    result = curve(total, "silu").to(out.dtype.element_ty)
     tl.store(out + row[:, None] * CHANNELS + channel[None, :], result, real[:, None] & inside[None, :])
 
 

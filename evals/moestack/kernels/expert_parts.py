@@ -16,16 +16,20 @@ def steps_of(depth, DEPTH: tl.constexpr):
 
 
 @triton.jit
-def dot_and_wait(decoded, other, total, HOPPER: tl.constexpr):
-    """A product whose first operand is in registers.
+def awaited(total, HOPPER: tl.constexpr):
+    """The result of a product whose first operand is in registers.
 
     Triton would leave it running into the loop's next step, which overwrites those registers (triton#9433).
     It waits only for a result that is used, so this one goes through an empty instruction.
     """
-    total = tl.dot(decoded, other, total, input_precision="ieee")
     if HOPPER:
         total = tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, is_pure=True, pack=1)
     return total
+
+
+@triton.jit
+def dot_and_wait(decoded, other, total, HOPPER: tl.constexpr):
+    return awaited(tl.dot(decoded, other, total, input_precision="ieee"), HOPPER)
 
 
 @triton.jit

@@ -22,6 +22,7 @@ def _quantize(
     LARGEST: tl.constexpr, ROWS: tl.constexpr, GROUP: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     follow(HOPPER)
+    release(HOPPER)
     groups = tl.cdiv(width, GROUP)
     group = tl.program_id(0) % groups
     row = (tl.program_id(0) // groups).to(tl.int64) * ROWS + tl.arange(0, ROWS)

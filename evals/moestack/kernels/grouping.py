@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from moestack.kernels.launching import chained, follow
+from moestack.kernels.launching import chained, follow, release
 
 _CHUNK = 1024  # pairs
 _FEW = 8192  # up to this many, one launch that reads them all for each expert is faster than two
@@ -13,6 +13,7 @@ _FEW = 8192  # up to this many, one launch that reads them all for each expert i
 @triton.jit(do_not_specialize=["pairs"])
 def _group(ids, order, starts, pairs, BLOCK: tl.constexpr, HOPPER: tl.constexpr):
     follow(HOPPER)
+    release(HOPPER)
     expert, pair = tl.program_id(0), tl.arange(0, BLOCK)
     chosen = tl.load(ids + pair, pair < pairs, -1).to(tl.int32)
     place, mine = tl.sum(((chosen >= 0) & (chosen < expert)).to(tl.int32)), (chosen == expert).to(tl.int32)

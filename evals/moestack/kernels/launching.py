@@ -26,6 +26,6 @@ def follow(HOPPER: tl.constexpr):
 
 @triton.jit
 def release(HOPPER: tl.constexpr):
-    """Lets the next kernel start, up to its own `follow`. Any sooner, its programs would crowd this one's."""
+    """Lets the next kernel start, up to its own `follow`. A matmul calls it last, or it would be crowded."""
     if HOPPER:
         tl.extra.cuda.gdc_launch_dependents()

@@ -52,6 +52,7 @@ def nibble_operands(
 def _shuffle(inputs, out, steps, depth, STEPS: tl.constexpr, HOPPER: tl.constexpr):
     """It also pads each row with zeros to whole steps."""
     follow(HOPPER)
+    release(HOPPER)
     step, inner = (tl.program_id(0) * STEPS + tl.arange(0, STEPS))[:, None], tl.arange(0, _STEP)[None, :]
     row, column = step // tl.cdiv(depth, _STEP), step % tl.cdiv(depth, _STEP) * _STEP + inner
     values = tl.load(inputs + row.to(tl.int64) * depth + column, (step < steps) & (column < depth), 0.0)

@@ -70,7 +70,7 @@ def plain_matmul(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SWAP: tl.constexpr, TMA: tl.constexpr,
     TAIL: tl.constexpr,
 ):  # fmt: skip
-    tl.static_assert(not (SWAP and TMA), "the weights would pass through registers; see `dot_and_wait`")
+    tl.static_assert(not (SWAP and TMA), "the weights would pass through registers; see `awaited`")
     follow(HOPPER)
     column_tiles = tl.cdiv(width, COLUMNS // PARTS)
     expert, first, end, column_tile = locate(order, starts, experts, column_tiles, EXPERTS, ROWS)

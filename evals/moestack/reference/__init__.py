@@ -6,6 +6,7 @@ from moestack.reference.experts import combine, expert_matmul, group_by_expert
 from moestack.reference.fp8 import quantize_rows
 from moestack.reference.recurrence import causal_convolution, linear_recurrence
 from moestack.reference.rounding import quantize_inputs
+from moestack.reference.routing import route
 from moestack.reference.sparse import index_scores, pool, sparse_attention
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "quantize_rows",
     "rms_norm",
     "rotate",
+    "route",
     "sparse_attention",
     "store_kv",
 ]

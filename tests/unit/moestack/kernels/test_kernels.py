@@ -103,3 +103,8 @@ def test_norms(rows, width):
 @pytest.mark.parametrize(("tokens", "heads", "dim"), [(1, 1, 16), (5, 6, 24), (2, 6, 512)])
 def test_rotate(tokens, heads, dim):
     cases.check_rotate(tokens, heads, dim, torch.float32)
+
+
+@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 4, 4), (9, 60, 3)])
+def test_route(tokens, experts, top_k):
+    cases.check_route(tokens, experts, top_k, torch.float32)
