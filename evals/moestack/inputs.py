@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 NO_SLOT = -1
+SCAN_TERMS = 48  # float32 numbers that the recurrence's kernels hold for each token and head while they run
 
 
 class Wave(NamedTuple):

@@ -6,13 +6,13 @@ import torch
 import triton
 import triton.language as tl
 
-from moestack.inputs import Wave
+from moestack.inputs import SCAN_TERMS, Wave
 from moestack.kernels.expert_parts import awaited
 from moestack.kernels.launching import is_hopper
 
 _TILE = tl.constexpr(16)  # tokens. It divides every block size, so a tile ends wherever a snapshot may be kept.
 # For each token and head, `terms` has a row of two square matrices and then four factors.
-_SCORES, _SOLVED, _QUERY, _KEY, _WRITE, _DECAY, _TERMS = map(tl.constexpr, (0, 16, 32, 33, 34, 35, 48))
+_SCORES, _SOLVED, _QUERY, _KEY, _WRITE, _DECAY, _TERMS = map(tl.constexpr, (0, 16, 32, 33, 34, 35, SCAN_TERMS))
 _TILES_A_PROGRAM = 4
 
 
@@ -139,7 +139,7 @@ def launch(
     query, key, value, log_decay, rate, skip, states, out, starts, lengths, sources, targets = operands
     (sequences, heads, _), rows = grid, wave.rows.stop - wave.rows.start
     terms, where = (
-        log_decay.new_empty(rows, heads, _TERMS.value),
+        log_decay.new_empty(rows, heads, SCAN_TERMS),
         (wave.sequences.start, wave.rows.start, key.stride(0)),
     )
     keys = keys | {"PRECISION": "ieee" if key.dtype == torch.float32 else "tf32"}

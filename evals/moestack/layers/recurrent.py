@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from moestack.errors import InvalidConfig
+from moestack.inputs import SCAN_TERMS
 from moestack.layers.cache import SequenceCache
 from moestack.layers.context import Context
 
@@ -49,6 +50,7 @@ class Recurrent(SequenceCache):
         if not self.cache:  # the pass that measures memory
             self.convolved(channels)
             self._kept(given)
+            given[1].new_empty(*log_decay.shape, SCAN_TERMS)  # so that it counts in the peak
             return out.zero_()
         if context.inputs.states is None:  # a rank with no sequences
             return out.zero_()

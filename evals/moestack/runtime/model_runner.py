@@ -26,6 +26,7 @@ from moestack.runtime.head_runner import load_head
 from moestack.runtime.preparing import prepare
 from moestack.runtime.sampler import sample
 from moestack.runtime.sequence import OutputOptions
+from moestack.transforms import router_fusion
 
 _LOGIT_ROWS = 256  # at once; a row of a large vocabulary takes megabytes
 _LARGEST_OUTPUT = OutputOptions(float32_logits=True, top_logprobs=20)  # that the profile run leaves room for
@@ -66,6 +67,8 @@ class ModelRunner:
             import_function(config.setup, "setup")(self.model)
         for hook in runner_config.hooks:
             hook(self)
+        if config.transforms.elementwise_fusion.enabled:
+            router_fusion.apply(self.model, context, self.float32_head.weight.dtype)
         try:
             self.capacity = self._allocate_cache()
             if config.cuda_graph_config.enabled and config.max_seq_len:

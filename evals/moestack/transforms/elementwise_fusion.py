@@ -9,7 +9,6 @@ import torch
 from moestack import reference
 from moestack.architecture import Architecture
 from moestack.layers.context import Context
-from moestack.transforms import router_fusion
 
 
 class FusedNorm(torch.nn.Module):
@@ -32,7 +31,6 @@ class FusedGatedNorm(FusedNorm):
 
 def apply(model: Any, context: Context) -> None:
     architecture = model.architecture
-    router_fusion.apply(model, context)
     for name, module in list(model.named_modules()):
         if type(module).__name__.endswith("RMSNorm") and (fused := _fused(module, model.lm_head.weight, context)):
             model.set_submodule(name, fused)

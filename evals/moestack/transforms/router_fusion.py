@@ -11,14 +11,15 @@ from moestack import reference
 from moestack.architecture import Routing
 from moestack.layers.context import Context
 
-_TRIED_ROWS = 8
+_TRIED_ROWS = 32
 
 
-def apply(model: Any, context: Context) -> None:
+def apply(model: Any, context: Context, dtype: torch.dtype) -> None:
+    """Only after a `setup` has run, so that a router which it changed is left as it is."""
     if model.architecture.routing in (Routing(normalised=True), Routing(normalised=False)):
         for module in model.modules():
-            if type(module).__name__.endswith("Router") and _is_plain(module, model.lm_head.weight.dtype):
-                module.forward = partial(_fused, module, type(module).forward, context)
+            if type(module).__name__.endswith("Router") and _is_plain(module, dtype):
+                module.forward = partial(_routed, module, context.ops)
 
 
 def _is_plain(router: Any, dtype: torch.dtype) -> bool:
@@ -32,17 +33,11 @@ def _is_plain(router: Any, dtype: torch.dtype) -> bool:
     # Logits of about 1, so that no share is too small to show a difference.
     waves = torch.arange(_TRIED_ROWS * weight.shape[1], device=weight.device).float().square().sin()
     hidden = (waves.view(_TRIED_ROWS, -1) / weight.float().norm(dim=1).mean()).to(dtype)
-    given, expected = router(hidden), _routed(router, reference, hidden)
+    given, expected = router.forward(hidden), _routed(router, reference, hidden)
     alike = [each.dtype for each in given] == [each.dtype for each in expected]
     return alike and all(map(torch.equal, given, expected))
 
 
-def _fused(router: Any, tried: Any, context: Context, hidden_states: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    if (forward := type(router).forward) is not tried:  # a `setup` has replaced it, and must not be passed over
-        return forward(router, hidden_states)
-    return _routed(router, context.ops, hidden_states)
-
-
-def _routed(router: Any, ops: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    logits = functional.linear(hidden.flatten(0, -2), router.weight)
+def _routed(router: Any, ops: Any, hidden_states: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    logits = functional.linear(hidden_states.flatten(0, -2), router.weight)
     return logits, *ops.route(logits, router.top_k, normalised=getattr(router, "norm_topk_prob", True))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Of |query| × |state|, for the products inside a kernel: TF32 keeps 10 bits of each factor.
+# Of |query| × |state|, for the products inside a kernel: a 16-bit run rounds the state to bfloat16 for them.
 _IN_FLOAT32, _IN_16_BITS = 2e-5, 2**-8
 _UNDERFLOW = 1e-6
 
