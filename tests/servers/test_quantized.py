@@ -15,6 +15,7 @@ from servers import launch
 
 
 @launch.needs_vllm
+@launch.takes_long
 @pytest.mark.parametrize("scheme", ["ct-w8a8", "modelopt-fp8"])
 def test_vllm(tmp_path, scheme):
     folder, tasks = quantized(chat.NAME, scheme, experts=False).folder, (Task(*chat.TASKS, samples=64),)

@@ -1,5 +1,6 @@
 """The consistency check, on a simulated engine."""
 
+import itertools
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -161,7 +162,39 @@ def test_a_fault_in_a_servers_chunks_that_makes_no_outlier_fails_the_paired_rule
 
 def test_a_server_whose_requests_cannot_fill_a_step_is_said_to():
     notes = judged(observe(Simulated(serving=replace(SERVER, most_at_once=3)))).notes
-    assert any("where a full step cuts the prompt: the engine takes too few requests" in note for note in notes)
+    assert any("where a full step cuts the prompt: the requests that the engine" in note for note in notes)
+
+
+def test_copies_fit_a_context_that_requests_share():
+    engine = Simulated(serving=replace(SERVER, most_at_once=4, shares_context=True, step_tokens=512))
+    observe(engine, size=1500)
+    copied = [first for first, second in itertools.pairwise(engine.requests) if first == second and first.top]
+    assert copied
+    assert 4 * max(map(length, copied)) <= engine.max_length
+
+
+@pytest.mark.parametrize("size", [200, 1250])
+@pytest.mark.parametrize(("error", "expected"), [(0, []), (1e-3, ["chunked"])])
+def test_equal_phases_are_held_to_equal_bits_wherever_both_runs_were_read(size, error, expected):
+    class Unread(Simulated):
+        def reply(self, request, state):
+            reply = super().reply(request, state)
+            if not STEP < len(request.prompt) < STEP + 32 or not request.top:
+                return reply
+            return replace(reply, logprobs=tuple(value - error for value in reply.logprobs), unread=(0,))
+
+    engine = Unread(serving=SERVER, rounding=0)
+    assert kinds(judged(observe(engine, size=size, batch_invariant=True))) == expected
+
+
+def test_a_fault_in_a_servers_prefill_chunks_is_not_taken_for_one_in_a_crowd():
+    engine = Simulated(lambda s: GROSS * (s.chunked and not s.decode), replace(SERVER, step_tokens=STEP))
+    assert kinds(judged(observe(engine, size=400))) == ["chunked"]
+
+
+def test_a_servers_copies_leave_the_budget_to_other_conditions():
+    engine = Simulated(lambda state: 1.5 * ROUNDING * state.beside_masks, SERVER)
+    assert kinds(judged(observe(engine, size=1050))) == ["neighbours"]
 
 
 @pytest.mark.parametrize("counts_hits", [True, False])

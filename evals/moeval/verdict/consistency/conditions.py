@@ -54,7 +54,7 @@ class Test(NamedTuple):
     confirmed_by: Callable[[Risen], bool] | None = None  # None where the requests alone make it so
     fillers: int = 0  # the tokens that each probe costs beyond its own
     prompts_over: int = 0  # tokens; a shorter one would not be cached
-    lengthened_to: int = 0  # tokens; a shorter prompt is given a longer start
+    lengths: range | None = None  # of prompts; any other is lengthened or cut, at its start
 
 
 def explainers(name: str) -> tuple[str, ...]:
@@ -113,14 +113,12 @@ def tests_for(texts: Texts) -> tuple[list[Test], dict[str, str]]:
             tests.append(Test("long_prompt", "decode", "decode", traffic.half_in_prefill, rose("chunks"), 2 * step))
         else:
             left_out["long_prompt"] = "a step holds the longest one" if texts.decodes else "the engine does not decode"
-        if length := _overflowing_length(texts):
+        if lengths := _overflowing_lengths(texts):
             phase: Phase = "prefill" if "prefill" in phases else "decode"
-            cut = Test(
-                "full_step", phase, phase, traffic.overflowing_steps, rose("chunks"), traffic.step_to_fill(texts)
-            )
-            tests.append(cut._replace(lengthened_to=length))
+            how, step = traffic.overflowing_steps, traffic.step_to_fill(texts)
+            tests.append(Test("full_step", phase, phase, how, rose("chunks"), step, lengths=lengths))
         else:
-            left_out["full_step"] = "the engine takes too few requests at a time to fill a step"
+            left_out["full_step"] = "the requests that the engine takes at a time are not known to fill a step"
     add("crowd", "decode", traffic.crowd_in_decode, batched, single)
     add("crowd", "prefill", traffic.crowd_in_prefill, None if texts.decodes else batched, single)
     add("cached_crowd", generating, traffic.cached_crowd, crowded_cache, uncached or single or few)
@@ -131,12 +129,17 @@ def tests_for(texts: Texts) -> tuple[list[Test], dict[str, str]]:
     return tests, {name: why for name, why in left_out.items() if name not in {test.condition for test in tests}}
 
 
-def _overflowing_length(texts: Texts) -> int:
-    """The least at which the prompts that wait together overflow a step. It is 0 if no prompt can be so long."""
+def _overflowing_lengths(texts: Texts) -> range:
+    """Of prompts that overflow a step when they wait together, and still fit the context."""
     step, waiting = traffic.step_to_fill(texts), texts.most_at_once - 1
+    if (
+        waiting < 2
+        or step > 2 * traffic.LARGEST_STEP
+        or not (texts.serving.most_at_once or texts.context.batch_invariant)
+    ):
+        return range(0)
     room = texts.longest // (texts.most_at_once if texts.serving.shares_context else 1)
-    length = -(-3 * step // (2 * waiting)) if waiting > 1 and step <= 2 * traffic.LARGEST_STEP else 0
-    return length if length + TOKENS <= room else 0
+    return range(-(-3 * step // (2 * waiting)), room - TOKENS + 1)
 
 
 def long_step(texts: Texts) -> int:

@@ -103,12 +103,10 @@ def compare(
     each = np.fmax(moved, np.maximum(_rejections(ours, theirs), _rejections(theirs, ours)))
     mean, in_lists = float(np.nanmean(moved)), _top_distance(theirs, ours) or 0
     limits = [max(OUTLIER_MULTIPLE * floor, LEAST_MEAN_LIMIT) for floor in floors[:2]]
-    # Of tokens that tie at a list's end, either may be listed.
-    ranked = [(values.chosen, [sorted(top.values()) for top in values.top]) for values in (ours, theirs)]
-    same = np.array_equal(ours.logprobs, theirs.logprobs, equal_nan=True) and ranked[0] == ranked[1]
+    read = np.flatnonzero(~np.isnan(moved)).tolist()
     return Trial(
         probe=text.id,
-        equal=same,
+        equal=_bits(ours, read) == _bits(theirs, read),
         change=max(mean, float(each.mean())),
         worst=each.max(),
         mean_excess=max(mean / limits[0], in_lists / limits[1]),
@@ -130,6 +128,12 @@ def one_a_probe(trials: Iterable[Trial]) -> list[Trial]:
             fields["distance"] = fmean(trial.distance for trial in alike if trial.distance)
         merged.append(alike[0].model_copy(update=fields))
     return merged
+
+
+def _bits(values: _Values, read: Sequence[int]) -> list[object]:
+    """Only the values of a list, since of tokens that tie at its end, either may be listed."""
+    lists = [sorted(top.values()) for top in values.top]
+    return [(values.logprobs[at], values.chosen[at], lists[at : at + 1]) for at in read]
 
 
 def _from_a_third(text: Text, ours: _Values, plain: _Values, float32: bool, witness: Reply | None) -> dict[str, float]:

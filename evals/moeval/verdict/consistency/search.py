@@ -36,7 +36,10 @@ class Search:
         for phase in self.context.capabilities.phases[::-1]:
             yield from self._plainly(probes, phase)
         for test in self.tests:
+            spent = self.spent
             yield from self._look(test, self._first_count(test))
+            if test.traffic is traffic.overflowing_steps:  # two whole steps would leave too little for long probes
+                self.spent = spent
         while following := self._next():
             yield from self._look(*following)
         return Observed(
@@ -57,7 +60,8 @@ class Search:
         count = min(_FIRST_PROBES, len(pool), max(1, _FIRST_FILLERS // (test.fillers or 1)))
         while count > 1 and sum(probe.length for probe in pool[:count]) > _FIRST_TOKENS:
             count //= 2
-        return count
+        shows_equal_phases = test.condition == "decode" and self.context.batch_invariant
+        return max(count, rules.OUTLIERS) if shows_equal_phases else count
 
     def _next(self) -> tuple[Test, int] | None:
         """What would explain a failure comes first, so that it is named rightly; then the most suspect."""
@@ -100,8 +104,9 @@ class Search:
             # In the plain run the prompt ends just short of a step's end, and under the condition it crosses it.
             room = conditions.long_step(self.texts) - 2
             return [self.texts.at_length(probe, room, index)._replace(long=True) for index, probe in placed]
-        least = test.lengthened_to
-        return [p if len(p.prompt) >= least else self.texts.at_length(p, least, index) for index, p in placed]
+        if fit := test.lengths:
+            return [self.texts.at_length(p, min(max(len(p.prompt), fit[0]), fit[-1]), index) for index, p in placed]
+        return probes
 
     def _look(self, test: Test, count: int) -> Generator[Round, list[Reply], None]:
         probes = yield from self._ready(test, count)

@@ -62,6 +62,8 @@ class Texts:
 
     def at_length(self, probe: Text, length: int, index: int) -> Text:
         """The probe with a prompt of that length, which ends as its own does."""
+        if length == len(probe.prompt):
+            return probe
         prompt = (self.passage(length, index) + probe.prompt[1:])[-length:]
         return Text(f"{probe.id} at {length} tokens", prompt, probe.tokens)
 

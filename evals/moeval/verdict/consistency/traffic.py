@@ -128,7 +128,7 @@ def step_to_fill(texts: Texts) -> int:
 def crowd_in_prefill(texts: Texts, probes: Sequence[Text], decode: bool) -> list[Step]:
     """The probes end a step that is one token short of full, so that none is cut, where its size is known."""
     room = min(texts.serving.step_tokens or _USUAL_STEP, LARGEST_STEP) - 1
-    together = max(room // max(probe.length - 1 for probe in probes), 1) if texts.serving.takes_caps else len(probes)
+    together = max(room // max(probe.length - 1 for probe in probes), 1) if texts.serving.step_tokens else len(probes)
     steps = []
     for start in range(0, len(probes), together):
         group = probes[start : start + together]
