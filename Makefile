@@ -54,7 +54,7 @@ build/vllm/installed:
 
 servers: setup build/llama/bin/llama-server build/vllm/installed
 	$(BIN)/pip install --quiet fastapi uvicorn openai python-multipart
-	LLAMA_SERVER=build/llama/bin/llama-server VLLM=build/vllm/bin/vllm $(PYTEST) -n 2 --dist loadscope -rP tests/servers
+	LLAMA_SERVER=build/llama/bin/llama-server VLLM=build/vllm/bin/vllm $(PYTEST) -n 3 --dist loadscope -rP tests/servers
 
 servers-long:
 	SERVERS_LONG=1 $(MAKE) --no-print-directory servers

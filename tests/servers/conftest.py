@@ -49,7 +49,7 @@ def check(request, record_property):
             "causes": [f"{cause.kind}: {cause.text}" for cause in result.causes],
             "score": judged.measured,
             "drift": {each.phase: round(each.ratio, 2) for each in judged.drift},
-            "cache_and_chunks_confirmed": running.confirmed(result),
+            "cache_and_chunks_confirmed": running.confirmed(result, server),
             "tokens": result.tokens,
             "seconds": round(time.monotonic() - started),
             "cpu_seconds": round(cpu_since_last_case()),

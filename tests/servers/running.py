@@ -52,10 +52,11 @@ def wrong_template(model, folder):
     return file
 
 
-def confirmed(result):
+def confirmed(result, server):
     """Whether a cached prefix and chunked prefill were both tried, and confirmed by the server's counters."""
     [task] = result.tasks.values()
     doubts = [note for note in task.notes if note.startswith(("the engine's counters did not", "consistency was not"))]
     ran = "consistency" in [finding.label for finding in task.stated]
-    needed = ("with a cached prefix", "of a long prompt", "empty")
+    chunks = "of a long prompt" if server.words.startswith("llama") else "chunked"  # it counts only a lone prompt's
+    needed = ("with a cached prefix", chunks, "empty")
     return ran and not any(words in note for note in doubts for words in needed)

@@ -57,13 +57,13 @@ class TestHealthyVllm:
 
     def test_healthy_vllm_passes(self, check, vllm):
         result = check(vllm)
-        assert (result.outcome, running.confirmed(result)) == ("PASS", True)
+        assert (result.outcome, running.confirmed(result, vllm)) == ("PASS", True)
 
 
 @launch.needs_llama
 def test_healthy_llama_passes(check, llama):
     result = check(llama)
-    assert (result.outcome, running.confirmed(result)) == ("PASS", True)
+    assert (result.outcome, running.confirmed(result, llama)) == ("PASS", True)
 
 
 @launch.needs_llama

@@ -16,8 +16,9 @@ def assert_named(result, kind):
     assert (result.outcome, result.causes[0].kind) == ("REGRESSION", kind)
 
 
-def assert_healthy(result):
-    assert (result.outcome, running.confirmed(result)) == ("PASS", True)
+def assert_healthy(check, server):
+    result = check(server)
+    assert (result.outcome, running.confirmed(result, server)) == ("PASS", True)
 
 
 @launch.needs_llama
@@ -38,7 +39,7 @@ class TestLlama:
     @pytest.mark.parametrize("precision", ["f32", *(pytest.param(p, marks=launch.takes_long) for p in ("f16", "bf16"))])
     def test_healthy_llama_passes(self, check, tmp_path, precision):
         with running.llama(MODEL, tmp_path, precision=precision) as server:
-            assert_healthy(check(server))
+            assert_healthy(check, server)
 
 
 @launch.needs_vllm
@@ -58,4 +59,4 @@ class TestHealthyVllm:
 
     @pytest.mark.parametrize("time", range(1, 6))
     def test_healthy_vllm_passes(self, check, vllm, time):
-        assert_healthy(check(vllm))
+        assert_healthy(check, vllm)
