@@ -187,6 +187,15 @@ def test_equal_phases_are_held_to_equal_bits_wherever_both_runs_were_read(size, 
     assert kinds(judged(observe(engine, size=size, batch_invariant=True))) == expected
 
 
+def test_within_a_phase_a_position_that_only_one_run_could_read_is_a_difference():
+    class Unread(Simulated):
+        def reply(self, request, state):
+            reply = super().reply(request, state)
+            return replace(reply, unread=(0,)) if state.beside_masks else reply
+
+    assert kinds(judged(observe(Unread(), batch_invariant=True))) == ["neighbours"]
+
+
 def test_a_fault_in_a_servers_prefill_chunks_is_not_taken_for_one_in_a_crowd():
     engine = Simulated(lambda s: GROSS * (s.chunked and not s.decode), replace(SERVER, step_tokens=STEP))
     assert kinds(judged(observe(engine, size=400))) == ["chunked"]

@@ -92,7 +92,14 @@ def row_floors(text: Text, row: Probes, assumed: Floors) -> Floors:
 
 
 def compare(
-    text: Text, reply: Reply, plain: Reply, floors: Floors, start: int = 0, witness: Reply | None = None
+    text: Text,
+    reply: Reply,
+    plain: Reply,
+    floors: Floors,
+    start: int = 0,
+    witness: Reply | None = None,
+    *,
+    same_request: bool = True,
 ) -> Trial | None:
     """None if they share no position. `reply` covers some of the tokens that `plain` does, from `start` on."""
     ours, theirs = _values(reply), _values(plain, slice(start, start + len(reply.tokens)))
@@ -104,9 +111,11 @@ def compare(
     mean, in_lists = float(np.nanmean(moved)), _top_distance(theirs, ours) or 0
     limits = [max(OUTLIER_MULTIPLE * floor, LEAST_MEAN_LIMIT) for floor in floors[:2]]
     read = np.flatnonzero(~np.isnan(moved)).tolist()
+    # Another request may leave other positions unread, as when it starts within a character.
+    read_alike = not same_request or np.array_equal(np.isnan(ours.logprobs), np.isnan(theirs.logprobs))
     return Trial(
         probe=text.id,
-        equal=_bits(ours, read) == _bits(theirs, read),
+        equal=read_alike and _bits(ours, read) == _bits(theirs, read),
         change=max(mean, float(each.mean())),
         worst=each.max(),
         mean_excess=max(mean / limits[0], in_lists / limits[1]),

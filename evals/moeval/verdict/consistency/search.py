@@ -131,7 +131,8 @@ class Search:
             floors = differences.row_floors(probe, self.row, assumed) if self.row else assumed
             witness = self._plain.get((probe.id, "prefill")) if test.against == "decode" else None
             plain, start = self._plain[probe.id, test.against], len(request.prompt) - len(probe.prompt)
-            trials.append(differences.compare(probe, reply, plain, floors, start, witness))
+            same = not start and test.against == test.phase
+            trials.append(differences.compare(probe, reply, plain, floors, start, witness, same_request=same))
         before = self._series.get(test)
         confirmed = test.confirmed_by is None or test.confirmed_by(risen) or bool(before and before.confirmed)
         if kept := [*(before.trials if before else ()), *differences.one_a_probe(filter(None, trials))]:
